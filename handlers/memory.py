@@ -19,9 +19,9 @@ class PeakMemory:
     def __init__(self, device: torch.device, counts_what_is_held: bool = False) -> None:
         gc.collect()  # an earlier run's tensors may still hang in reference cycles
         self._device = device
-        self._held_before = (
-            torch.cuda.memory_allocated(device) if device.type == "cuda" and not counts_what_is_held else 0
-        )
+        self._held_before = 0
+        if device.type == "cuda" and not counts_what_is_held:
+            self._held_before = torch.cuda.memory_allocated(device) + _used_by_cuda_graphs(device)
         self.bytes = 0
 
     @contextmanager
@@ -40,6 +40,15 @@ class PeakMemory:
 
     def _sample_resident(self) -> None:
         self.bytes = max(self.bytes, psutil.Process().memory_info().rss)
+
+
+def memory_kills() -> int:
+    """How many processes Linux has killed for lack of memory since it started; 0 where that is not told."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0
 
 
 def _used_by_cuda_graphs(device: torch.device) -> int:

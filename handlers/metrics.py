@@ -8,7 +8,7 @@ from ignite.metrics import Accuracy, Loss, TopKCategoricalAccuracy
 from torch.nn.functional import cross_entropy
 
 from ignite_bench.handlers.ranks import from_all_ranks
-from ignite_bench.handlers.windows import LogWindows
+from ignite_bench.handlers.windows import LogWindows, WindowEvents
 from ignite_bench.records.result import Record
 
 
@@ -43,26 +43,39 @@ class Scores:
 class EpochHistory:
     """One record per training epoch, finished or not. Attach it after `windows`."""
 
-    def __init__(self, windows: LogWindows, device: torch.device) -> None:
+    def __init__(self, windows: LogWindows) -> None:
         self._windows = windows
-        self._accuracy = Accuracy(device=device)
+        self._unread: list[torch.Tensor] = []
+        self._hits = 0
         self._recorded_steps = 0
         self.epochs: list[Record] = []
 
     def attach(self, engine: Engine) -> "EpochHistory":
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self._update)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._note_hits)
+        engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, self._count_hits)
         engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._record)
         return self
 
-    def _update(self, engine: Engine) -> None:
+    def continue_after(self, epochs: list[Record]) -> None:
+        self.epochs = [dict(epoch) for epoch in epochs]
+        self._recorded_steps = sum(epoch["steps"] for epoch in epochs)
+
+    def _note_hits(self, engine: Engine) -> None:
+        """Two kernels a step, where Ignite's Accuracy takes twice that and a few checks."""
         output = engine.state.output
         assert isinstance(output, dict)
-        self._accuracy.update((output["y_pred"], output["y"]))
+        self._unread.append(output["y_pred"].argmax(1) == output["y"])
+
+    def _count_hits(self) -> None:
+        if self._unread:
+            self._hits += int(torch.cat(self._unread).sum())
+            self._unread = []
 
     def _record(self, engine: Engine) -> None:
         start, self._recorded_steps = self._recorded_steps, self._windows.latest.last_iteration
         if start == self._recorded_steps:
             return  # stopped between two epochs
+        self._count_hits()
         epoch = self._windows.between(start, self._recorded_steps)
         self.epochs.append(
             {
@@ -71,7 +84,7 @@ class EpochHistory:
                 "samples": epoch.samples,
                 "complete": epoch.steps == engine.state.epoch_length,
                 "loss": epoch.loss,
-                "accuracy": self._accuracy.compute(),
+                "accuracy": sum(from_all_ranks(self._hits)) / epoch.samples,
             }
         )
-        self._accuracy.reset()
+        self._hits = 0

@@ -31,6 +31,12 @@ class Phases:
         """Per step, averaged over the ranks, all of which must call it."""
         return None
 
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the totals of an earlier process."""
+
 
 class PhaseTimer(Phases):
     def __init__(self, device: torch.device, communicates: bool) -> None:
@@ -60,6 +66,12 @@ class PhaseTimer(Phases):
     def mean_seconds(self) -> dict[str, float]:
         totals = from_all_ranks(self._totals)
         return {phase: sum(total[phase] for total in totals) / len(totals) / self._steps for phase in self._totals}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": self._totals, "steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._totals, self._steps = state["totals"], state["steps"]
 
     def _start_step(self) -> None:
         self._steps += 1

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from types import TracebackType
 
 from ignite.engine import Engine, Events
@@ -12,6 +13,7 @@ from tqdm import TqdmWarning
 from ignite_bench.analysis import units
 from ignite_bench.handlers.metrics import EpochHistory
 from ignite_bench.handlers.windows import WINDOW_SECONDS, LogWindows, WindowEvents
+from ignite_bench.records.console import show
 
 LONG_RUN_SECONDS = 120
 PLAIN_LINE_SECONDS = 60
@@ -25,8 +27,6 @@ class Progress:
         self._caveats = f" [{', '.join(caveats)}]" if caveats else ""
         self._bar = _new_bar() if not quiet and _is_watched() else None
         self._has_forecast = False
-        self._last_line_seconds = 0.0
-        self._logged_steps = 0
 
     def __enter__(self) -> "Progress":
         return self
@@ -36,19 +36,20 @@ class Progress:
 
     def say(self, message: str) -> None:
         if self._bar is not None:
-            self._bar.log_message(message)
+            with suppress(OSError):  # the terminal is gone
+                self._bar.log_message(message)
         elif not self._quiet:
-            print(message, file=sys.stderr, flush=True)
+            show(message, sys.stderr)
 
-    def warn(self, warnings: list[str]) -> list[str]:
+    def warn(self, warnings: Sequence[str]) -> None:
         for warning in warnings:
             self.say(f"Warning: {warning}")
-        return warnings
 
     def attach(
         self, engine: Engine, windows: LogWindows, history: EpochHistory, max_time: float | None, log_every: int | None
     ) -> None:
         self._windows, self._history, self._max_time = windows, history, max_time
+        self._logged_steps, self._last_line_seconds = windows.latest.last_iteration, windows.measured_seconds
         engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, self._forecast)
         if log_every:
             engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, lambda: self._log_steps(log_every))
@@ -131,7 +132,7 @@ class Progress:
 
 
 def _is_watched() -> bool:
-    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+    return bool(sys.stderr) and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))
 
 
 def _new_bar() -> ProgressBar:

@@ -1,5 +1,7 @@
 """Log windows: the only moments within an epoch at which the host waits for the device and the other ranks."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import ignite.distributed as idist
@@ -53,9 +55,23 @@ class LogWindows:
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
         return self
 
+    def continue_after(self, steps: Sequence[tuple[float, int, float]]) -> None:
+        """Take over an earlier process's steps, each as seconds, samples and loss."""
+        self.step_seconds, self._step_samples, self.step_losses = map(list, zip(*steps, strict=True))
+        self.latest = self.between(0, len(steps))
+        self.measured_seconds = self.latest.seconds
+
+    def latest_steps(self) -> list[tuple[float, int, float]]:
+        latest = slice(-self.latest.steps, None)
+        return list(zip(self.step_seconds[latest], self._step_samples[latest], self.step_losses[latest], strict=True))
+
     @property
     def mean_step_seconds(self) -> float:
         return self.measured_seconds / len(self.step_losses)
+
+    @property
+    def has_diverged(self) -> bool:
+        return not math.isfinite(self.latest.loss)
 
     def between(self, start: int, end: int) -> Steps:
         """The steps after iteration `start`, up to and including `end`."""
@@ -66,7 +82,7 @@ class LogWindows:
         output, epoch_length = engine.state.output, engine.state.epoch_length
         assert isinstance(output, dict)
         self._unread_losses.append(output["loss"])
-        self._unread_samples.append(len(output["y"]))
+        self._unread_samples.append(output["y"].shape[0])
         ends_epoch = epoch_length is not None and engine.state.iteration % epoch_length == 0
         if ends_epoch or len(self._unread_losses) >= self._window_steps:
             with self._timer.paused():
@@ -76,7 +92,8 @@ class LogWindows:
 
     def _close_window(self) -> None:
         start = len(self.step_losses)
-        own = (torch.stack(self._unread_losses).tolist(), self._unread_samples, self._timer.step_seconds[start:])
+        own_seconds = self._timer.step_seconds[-len(self._unread_losses) :]
+        own = (torch.stack(self._unread_losses).tolist(), self._unread_samples, own_seconds)
         losses, samples, seconds = zip(*from_all_ranks(own), strict=True)
         self._unread_losses, self._unread_samples = [], []
         self.step_losses += [sum(step) / len(step) for step in zip(*losses, strict=True)]

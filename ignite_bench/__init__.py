@@ -1,22 +1,40 @@
 """Benchmarks the training of image classifiers. Importing it does not import torch."""
 
-from ignite_bench.api import attach, run
+from ignite_bench.api import attach, compare, report, run, sweep
+from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import BenchError, ConfigError, DataError, DeviceError, ResultFileError, RunError
+from ignite_bench.records.errors import (
+    BenchError,
+    CheckpointError,
+    ConfigError,
+    DataError,
+    DeviceError,
+    Interrupted,
+    OutOfMemory,
+    ResultFileError,
+    RunError,
+)
 from ignite_bench.records.result import RunResult, load
 from ignite_bench.records.version import VERSION
 
 __version__ = VERSION
 __all__ = [
     "BenchError",
+    "CheckpointError",
+    "Comparison",
     "ConfigError",
     "DataError",
     "DeviceError",
+    "Interrupted",
+    "OutOfMemory",
     "ResultFileError",
     "RunConfig",
     "RunError",
     "RunResult",
     "attach",
+    "compare",
     "load",
+    "report",
     "run",
+    "sweep",
 ]

@@ -9,6 +9,8 @@ from ignite_bench.environment import usable_cores
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.precisions import PRECISIONS
 
+MANY_SKIPPED_STEPS = 0.1
+
 _cudnn_benchmark_settings_used: set[bool] = set()
 
 
@@ -48,6 +50,15 @@ def warnings_for(config: RunConfig, data: Dataset, device: torch.device) -> list
         remedy = "fewer ranks" if config.threads == 1 else f"--threads {max(1, cores // (config.nproc_per_node or 1))}"
         warnings.append(f"{threads} threads share {cores} cores, which slows the run. Use {remedy}.")
     return warnings
+
+
+def skipped_step_warnings(skipped: int, steps: int) -> list[str]:
+    if skipped <= MANY_SKIPPED_STEPS * steps:
+        return []
+    return [
+        f"Loss scaling skipped {skipped:,} of {count(steps, 'step')}. Those learn nothing and may take less time. "
+        "Run longer, so that the scale settles, set a lower --loss_scale, or use --precision amp-bf16."
+    ]
 
 
 def skipped_image_warnings(faults: set[str]) -> list[str]:

@@ -8,7 +8,7 @@ import psutil
 from ignite_bench.data.dataset import Dataset
 from ignite_bench.environment import usable_cores
 from ignite_bench.handlers.ranks import from_all_ranks
-from ignite_bench.records.config import OPTIONS, RunConfig
+from ignite_bench.records.config import RunConfig, only_reports
 from ignite_bench.records.errors import ConfigError, DataError
 
 MAY_DIFFER = {
@@ -22,6 +22,7 @@ MAY_DIFFER = {
     "master_port",
     "timeout",
 }
+DONE_TOGETHER = ("diagnose", "trace", "checkpoint_dir", "resume")
 
 
 def share_of_cores() -> int:
@@ -45,10 +46,9 @@ def physical(cores: int) -> int:
 def check_ranks_agree(config: RunConfig, data: Dataset) -> None:
     """Nodes are started one by one, and a difference between them would give a hang or a wrong figure."""
     options = {
-        name: value
-        for name, value in config.to_dict().items()
-        if name not in MAY_DIFFER and (OPTIONS[name].group != "output" or name == "phases")
+        name: value for name, value in config.to_dict().items() if name not in MAY_DIFFER and not only_reports(name)
     }
+    options |= {name: bool(getattr(config, name)) for name in DONE_TOGETHER}
     everyone = from_all_ranks((options, data.fingerprint))
     first_options, first_fingerprint = everyone[0]
     for rank, (options, fingerprint) in enumerate(everyone):

@@ -1,15 +1,20 @@
-"""The Python entry points. A run is measured, written to its file and summarised."""
+"""The Python entry points. None imports torch until it is needed."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ignite_bench.analysis.summary import format_summary
+from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.sources import Source, gather
 from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import ResultFileError, RunError
-from ignite_bench.records.files import new_result_path
+from ignite_bench.records.console import show
+from ignite_bench.records.errors import RunError
 from ignite_bench.records.result import RunResult
+from ignite_bench.reports.writing import write_report
+from ignite_bench.sweeps.plan import Sweep
 
 if TYPE_CHECKING:
     from ignite.engine import Engine
@@ -27,6 +32,29 @@ def run(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> R
     return carry_out(config, print_summary=not config.quiet)
 
 
+def sweep(dataset_path: object = None, **options: Any) -> Comparison:
+    """Run every combination of the options that are lists, `repeats` times, each in a fresh process.
+
+    Results are kept only if `output` names a folder. A run that fails keeps its row, and raises nothing.
+    """
+    from ignite_bench.sweeps.running import run_sweep
+
+    return run_sweep(Sweep.from_options({"dataset_path": dataset_path, **options}))
+
+
+def compare(*results: Source) -> Comparison:
+    """Put results side by side, with the first as the baseline.
+
+    Each argument is a RunResult, a Comparison, a file, a folder, or a list of these.
+    """
+    return Comparison(gather(results))
+
+
+def report(*results: Source, output: str | os.PathLike[str], overwrite: bool = False) -> Path:
+    """Write the comparison of `results` as .html, .md or .csv, and return the file's path."""
+    return write_report(compare(*results), Path(output).expanduser(), overwrite)
+
+
 def attach(
     engine: "Engine",
     device: object,
@@ -41,43 +69,34 @@ def attach(
     `model` and `precision` only label the result. The first `warmup_steps` steps train as usual but are left out of
     the figures. `batch_size` counts the samples in a batch; by default, the length of its first tensor.
     """
-    from ignite_bench.recorder import Recorder  # late, as it imports torch
+    from ignite_bench.recorder import Recorder
 
     config = RunConfig.from_options({"device": device, "warmup_steps": warmup_steps})
     labels = {"model": model and str(model), "precision": precision and str(precision)}
     return Recorder(engine, config, labels, batch_size)
 
 
-def carry_out(config: RunConfig, print_summary: bool, default_output: Path | None = None) -> RunResult:
-    # Late, as they import torch.
+def carry_out(asked: RunConfig, print_summary: bool, default_output: Path | None = None) -> RunResult:
     from ignite_bench.apex_install import check_apex
+    from ignite_bench.launch.outcome import run_to_the_end
     from ignite_bench.launch.placement import place
-    from ignite_bench.launch.start import start_run
 
-    if config.uses_apex:
-        check_apex(config)
-    config, placement = place(config)
+    if asked.uses_apex:
+        check_apex(asked)
+    config, placement = place(asked)
     reports = placement is None or placement.has_rank_0
     config = config.with_defaults({"output": default_output})
     output = Path(config.output).expanduser() if config.output and reports else None
-    result = start_run(config, placement, output)
-    try:
-        if output:
-            _save(result, output, config.overwrite)
-    finally:
-        if print_summary and reports:
-            print(format_summary(result), flush=True)
-    if result.status == "diverged":
-        step = result.step_losses.index(None) + 1
-        raise RunError(f"The loss was not finite at step {step}. Lower --lr, or try another --precision.", result)
-    return result
-
-
-def _save(result: RunResult, output: Path, overwrite: bool) -> None:
-    try:
-        if output.exists() and not overwrite:
-            result.warnings.append(f"{output} appeared during the run and was kept; this result is beside it.")
-            output = new_result_path(output.parent)
-        result.save(output, overwrite)
-    except ResultFileError as error:
-        raise RunError(str(error), result) from error
+    outcome = run_to_the_end(config, placement, output, asked.given_options(), sweep=None)
+    if outcome.result and outcome.result.environment and print_summary and reports:
+        summary = format_summary(outcome.result)
+        if not show(summary, sys.stdout) and outcome.result.path is None:
+            show(summary, sys.stderr)
+    if outcome.error and outcome.saving_error:
+        show(f"Error: {outcome.saving_error}", sys.stderr)
+    if outcome.error:
+        raise outcome.error
+    if outcome.saving_error:
+        raise RunError(str(outcome.saving_error), outcome.result) from outcome.saving_error
+    assert outcome.result
+    return outcome.result

@@ -4,13 +4,17 @@ glibc gives a step's activations back to the kernel, and the next step then take
 """
 
 import ctypes
+import mmap
 import os
 import platform
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 # From malloc.h
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+USUAL_MMAP_MAX = 65536
 # Where glibc's own adjustment, which any mallopt call switches off, ends up in a process with large tensors.
 USUAL_MMAP_THRESHOLD = 32 * 2**20
 NEVER = -1
@@ -28,8 +32,33 @@ def retained_heap() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, USUAL_MMAP_THRESHOLD)
     libc.mallopt(M_TRIM_THRESHOLD, NEVER)
+    libc.mallopt(M_MMAP_MAX, 0)
     try:
+        _ask_for_huge_pages(libc)
         yield
     finally:
+        libc.mallopt(M_MMAP_MAX, USUAL_MMAP_MAX)
         libc.mallopt(M_TRIM_THRESHOLD, 2 * USUAL_MMAP_THRESHOLD)
         libc.malloc_trim(0)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Marks the addresses into which the heap will grow. They take no memory until they are used."""
+    if not hasattr(mmap, "MADV_HUGEPAGE") or not _addresses_are_free():
+        return
+    size = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        first_page = ctypes.c_void_p(start + -start % mmap.PAGESIZE)
+        libc.madvise(first_page, ctypes.c_size_t(size - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
+
+
+def _addresses_are_free() -> bool:
+    """Not under `ulimit -v` or -d, nor where the kernel promises memory for each."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    try:
+        is_strict = Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    except OSError:
+        return False
+    return not is_strict and limits == [resource.RLIM_INFINITY] * 2

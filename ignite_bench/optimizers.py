@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.sgd import sgd
 
 from ignite_bench.apex_install import import_from_apex
+from ignite_bench.layouts import in_memory_order
 from ignite_bench.records.config import RunConfig
 
 Groups = list[dict[str, Any]]
+
+SGD_SETTINGS = ("lr", "momentum", "weight_decay", "dampening", "nesterov", "maximize")
 
 
 def build_optimizer(weights: Sequence[Tensor], config: RunConfig) -> torch.optim.Optimizer:
@@ -60,28 +62,22 @@ class CpuFusedSGD(torch.optim.SGD):
     makes a slow, unused copy of each gradient that is not contiguous, as channels-last ones are not.
     """
 
-    @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            weights: list[Tensor] = []
-            gradients: list[Tensor] = []
-            buffers: list[Tensor | None] = []
+            weights, gradients, buffers = [], [], []
             for parameter in group["params"]:
-                if parameter.grad is not None:
-                    order = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
-                    weights.append(parameter.permute(order))
-                    gradients.append(parameter.grad.permute(order).contiguous())
+                if (gradient := parameter.grad) is not None:
+                    weights.append(in_memory_order(parameter.data))
+                    gradients.append(in_memory_order(gradient, like=parameter).contiguous())
                     if group["momentum"]:
-                        buffers.append(self.state[parameter]["momentum_buffer"].permute(order))
-            sgd(
-                weights,
-                gradients,
-                buffers,
-                fused=True,
-                grad_scale=getattr(self, "grad_scale", None),  # GradScaler sets these two for the call
-                found_inf=getattr(self, "found_inf", None),
-                **{
-                    name: group[name]
-                    for name in ("lr", "momentum", "weight_decay", "dampening", "nesterov", "maximize")
-                },
-            )
+                        buffers.append(in_memory_order(self.state[parameter]["momentum_buffer"], like=parameter))
+            if weights:
+                torch._fused_sgd_(
+                    weights,
+                    gradients,
+                    buffers,
+                    **{name: group[name] for name in SGD_SETTINGS},
+                    is_first_step=False,  # the buffers start as zeros
+                    grad_scale=getattr(self, "grad_scale", None),  # GradScaler sets these two for the call
+                    found_inf=getattr(self, "found_inf", None),
+                )

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from datetime import datetime, timezone
 from typing import Any
 
 from ignite.engine import Engine, Events
 
+from ignite_bench.analysis.draft import now, process_id
 from ignite_bench.analysis.statistics import summarise
 from ignite_bench.devices import select_device
 from ignite_bench.environment import describe_environment
@@ -86,6 +86,7 @@ class Recorder:
         return RunResult(
             status="completed" if self._is_complete else "interrupted",
             started_at=self._started_at,
+            process_id=process_id(),
             config=self._labels | known,
             environment=describe_environment(self._device),
             dataset={"name": None} | unknown,
@@ -105,7 +106,7 @@ class Recorder:
     def _start(self) -> None:
         self._finish()
         self._telemetry = Telemetry(self._device)
-        self._started_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._started_at = now()
         self._memory = PeakMemory(self._device, counts_what_is_held=True)
         self._step_samples = []
         self._is_complete = False

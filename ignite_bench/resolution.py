@@ -20,6 +20,7 @@ from ignite_bench.sync.powersgd import UNCOMPRESSED_STEPS
 SYNTHETIC_CPU_LENGTH = {"max_epochs": 2, "epoch_length": 4}
 DEPEND_ON_THE_DATA = ("image_size", "evaluate")
 ADAMW_DEFAULTS = {"lr": 0.001, "weight_decay": 0.01, "momentum": None}  # the recipes' values are SGD's
+FOR_PHOTOGRAPHS = ("prefetch", "fast_crops")
 MOST_WORKERS = 16
 
 
@@ -156,7 +157,11 @@ def resolve_for_data(config: RunConfig, data: Dataset, device: torch.device, cor
             "dataset": data.name,
             "num_classes": data.num_classes,
             "image_size": _default_image_size(config, data),
-            "evaluate": recipe.defaults["evaluate"] if len(data.test) else "none",
+            "evaluate": "epoch"
+            if config.target_accuracy
+            else recipe.defaults["evaluate"]
+            if len(data.test)
+            else "none",
         }
     )
     _check_fit(config, data)
@@ -177,7 +182,7 @@ def _check_fit(config: RunConfig, data: Dataset) -> None:
             f"--batch_size {config.batch_size}{ranks} is larger than the training set of {samples:,} images. "
             f"Use at most {samples // world_size}."
         )
-    if (config.epoch_length or 0) > (steps := samples // config.global_batch_size):
+    if (config.epoch_length or 0) > (steps := data.full_epoch_steps(config.global_batch_size)):
         raise ConfigError(
             f"--epoch_length {config.epoch_length} is more than the training set gives at batch "
             f"{config.global_batch_size}. Use at most {steps}, and --max_epochs for a longer run."
@@ -187,6 +192,8 @@ def _check_fit(config: RunConfig, data: Dataset) -> None:
             f"--num_classes {config.num_classes} is too few for this dataset, which has the label {highest}. "
             f"Use at least {highest + 1}."
         )
+    if config.target_accuracy and not len(data.test):
+        raise ConfigError("--target_accuracy needs test images, and there are none. Leave it out.")
     if config.evaluate != "none" and not len(data.test):
         raise ConfigError(f"--evaluate {config.evaluate} needs test images, and there are none. Use --evaluate none.")
 
@@ -197,10 +204,12 @@ def _resolve_loading(config: RunConfig, data: Dataset, device: torch.device, cor
         raise ConfigError("--resident_data cannot make the random crops that this run needs. Leave it out.")
     if is_noise and config.resident_data is False:
         raise ConfigError(f"--recipe {config.recipe} always keeps its batch on the device. Leave out --resident_data.")
-    if config.prefetch and not photos:
-        raise ConfigError("--prefetch applies to photographs only. Leave it out.")
+    for name in FOR_PHOTOGRAPHS:
+        if getattr(config, name) and not photos:
+            raise ConfigError(f"--{name} applies to photographs only. Leave it out.")
     tuned = not config.stock
-    config = config.with_defaults({"resident_data": is_noise or (tuned and not photos), "prefetch": tuned and photos})
+    config = config.with_defaults({"resident_data": is_noise or (tuned and not photos)})
+    config = config.with_defaults(dict.fromkeys(FOR_PHOTOGRAPHS, tuned and photos))
     if config.resident_data and config.num_workers:
         raise ConfigError("--num_workers has no effect on resident data. Add --resident_data=false, or leave it out.")
     if config.resident_data:

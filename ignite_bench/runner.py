@@ -1,18 +1,19 @@
 """The one place where a rank's run is assembled. Every rank ends up with the same figures."""
 
 from contextlib import ExitStack, closing
-from datetime import datetime, timezone
 
 import ignite.distributed as idist
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_bench.advice import skipped_image_warnings, warnings_for
+from ignite_bench.advice import warnings_for
 from ignite_bench.agreement import check_ranks_agree, physical, ranks_on_this_host, share_of_cores
-from ignite_bench.analysis.statistics import summarise
-from ignite_bench.analysis.stragglers import find_stragglers, straggler_warnings
+from ignite_bench.analysis.draft import Draft
+from ignite_bench.analysis.statistics import reaches
 from ignite_bench.analysis.summary import batch_words, caveats
 from ignite_bench.analysis.units import count
+from ignite_bench.bookkeeping import Bookkeeper, describe_run
+from ignite_bench.checkpointing.checkpoints import Checkpoints
 from ignite_bench.data.dataset import Dataset
 from ignite_bench.data.loaders import Loaders
 from ignite_bench.data.shared_memory import check_shared_memory
@@ -22,77 +23,72 @@ from ignite_bench.engines.evaluation import Evaluator
 from ignite_bench.engines.learner import build_learner
 from ignite_bench.engines.training import quiet_engine
 from ignite_bench.engines.warmup import time_solo_steps, warm_up
-from ignite_bench.environment import describe_environment, describe_rank
-from ignite_bench.handlers.guards import stop_after, stop_on_divergence
-from ignite_bench.handlers.memory import PeakMemory
+from ignite_bench.extra_steps.parts import time_the_parts
+from ignite_bench.extra_steps.trace import write_trace
+from ignite_bench.handlers.guards import stop_after, stop_at_accuracy, stop_on_divergence
 from ignite_bench.handlers.metrics import EpochHistory
 from ignite_bench.handlers.progress import Progress
-from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.handlers.tensorboard import Board
 from ignite_bench.handlers.timers import EpochTimer
-from ignite_bench.handlers.watching import watch_epochs
 from ignite_bench.handlers.windows import LogWindows
 from ignite_bench.models.build import build_model, fit_speed_ups
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import BenchError, RunError
-from ignite_bench.records.result import RunResult, finite_or_none
+from ignite_bench.records.result import RunResult
 from ignite_bench.resolution import resolve_for_data, resolve_for_device
 from ignite_bench.schedules import Schedule
-from ignite_bench.telemetry import Telemetry, telemetry_warnings
 from ignite_bench.torch_state import torch_state
 
 
-def measure(asked: RunConfig) -> RunResult:
-    device = select_device(asked.device)
-    cores = share_of_cores()
-    config = asked.with_defaults({"threads": physical(cores)}) if asked.backend else asked
-    config = resolve_for_device(config, device, idist.get_world_size())
-    data = open_dataset(config, device)
-    config = resolve_for_data(config, data, device, cores)
-    check_ranks_agree(config, data)
-    check_shared_memory(config, ranks_on_this_host())
+def measure(asked: RunConfig, draft: Draft | None = None) -> RunResult:
+    """After an error, `draft` holds what was measured until then."""
+    draft, config = draft or Draft(), asked
     try:
+        device = select_device(asked.device)
+        cores = share_of_cores()
+        config = asked.with_defaults({"threads": physical(cores)}) if asked.backend else asked
+        config = resolve_for_device(config, device, idist.get_world_size())
+        data = open_dataset(config, device)
+        config = resolve_for_data(config, data, device, cores)
+        check_ranks_agree(config, data)
+        check_shared_memory(config, ranks_on_this_host())
         with torch_state(config, device), ExitStack() as cleanup:
             config, warnings = fit_speed_ups(config, asked)
-            return _train(config, data, device, warnings + warnings_for(config, data, device), cleanup)
+            draft.update(**describe_run(config, data, device), warnings=warnings + warnings_for(config, data, device))
+            _run(config, data, device, draft, cleanup)
     except BenchError:
         raise
     except Exception as error:
-        raise RunError.caused_by(error) from error
+        raise RunError.caused_by(error, config.batch_size) from error
+    return draft.result("completed")
 
 
-def _train(
-    config: RunConfig, data: Dataset, device: torch.device, warnings: list[str], cleanup: ExitStack
-) -> RunResult:
-    started_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
+def _run(config: RunConfig, data: Dataset, device: torch.device, draft: Draft, cleanup: ExitStack) -> None:
     rank, world_size = idist.get_rank(), idist.get_world_size()
-    peak_memory = PeakMemory(device)
-    learner = build_learner(build_model(config, device), config, device)
-    loaders = cleanup.enter_context(closing(Loaders(data, config, device, rank)))
-    telemetry = cleanup.enter_context(closing(Telemetry(device)))
-    evaluator = Evaluator(learner, config.num_classes, device)
-
-    shortened = len(loaders.train) < loaders.full_epoch_steps
+    checkpoints = cleanup.enter_context(closing(Checkpoints(config, draft)))
+    shortened = 0 < (config.epoch_length or 0) < data.full_epoch_steps(config.global_batch_size)
     labels = caveats(synthetic=data.synthetic, shortened=shortened, emulated=config.emulate)
     progress = cleanup.enter_context(Progress(config.quiet or rank > 0, labels))
-    warnings = progress.warn([*warnings, *learner.precision.warnings])
+    books = cleanup.enter_context(closing(Bookkeeper(draft, device, progress)))
+    if config.compile:
+        cleanup.callback(torch.compiler.reset)  # its cache holds the model, and the pools of CUDA graphs
+    learner = build_learner(build_model(config, device), config, device)
+    loaders = cleanup.enter_context(closing(Loaders(data, config, device, rank)))
+    books.open(learner, loaders)
 
     workload = f"{config.model_name}, {config.precision}, {batch_words(config.batch_size, world_size)}"
     progress.say(f"{workload}, on {config.device}: warming up for {count(config.warmup_steps, 'step')}")
     warmup_seconds = warm_up(learner, loaders.train, config.warmup_steps, device)
     can_work_alone = world_size > 1 and config.warmup_steps > 0 and not config.sync_bn
-    solo_seconds = time_solo_steps(learner, loaders.train, device) if can_work_alone else []
-    ranks = from_all_ranks(describe_rank(rank, device) | {"solo_step_seconds": solo_seconds})
-    warnings += progress.warn(straggler_warnings(ranks))
+    books.note_warm_up(warmup_seconds, time_solo_steps(learner, loaders.train, device) if can_work_alone else [])
 
-    trainer = quiet_engine(learner.step)
+    trainer, evaluator = quiet_engine(learner.step), Evaluator(learner, config.num_classes, device)
     windows = LogWindows(EpochTimer(device).attach(trainer)).attach(trainer)
-    history = EpochHistory(windows, device).attach(trainer)
+    history = EpochHistory(windows).attach(trainer)
+    checkpoints.restore(trainer, learner, loaders, windows, history, device)
     Schedule(learner.optimizer, config, len(loaders.train)).attach_to(trainer)
     learner.phases.attach(trainer)
-    cleanup.enter_context(watch_epochs(trainer, peak_memory.watch, telemetry.watch))
-    stop_on_divergence(trainer, windows)
-    if config.max_time:
-        stop_after(trainer, windows, config.max_time)
+    books.attach(trainer, windows, history)
 
     @trainer.on(Events.EPOCH_STARTED)
     def reshuffle(engine: Engine) -> None:
@@ -102,44 +98,34 @@ def _train(
         if "test" not in history.epochs[-1]:
             learner.sync.align()
             history.epochs[-1]["test"] = evaluator.score(loaders.test)
+            draft.set_last_epoch(len(history.epochs), history.epochs[-1])
 
     if config.evaluate == "epoch":
         trainer.add_event_handler(Events.EPOCH_COMPLETED, score_on_test_set)
+    checkpoints.attach(trainer, books.warn)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, books.save)
+    if config.tensorboard and rank == 0:
+        cleanup.enter_context(closing(Board(config.tensorboard, books.warn))).attach(trainer, windows, history)
     progress.attach(trainer, windows, history, config.max_time, config.log_every)
+    stop_on_divergence(trainer, windows)
+    if config.max_time:
+        stop_after(trainer, windows, config.max_time)
+    if config.target_accuracy:
+        stop_at_accuracy(trainer, history, config.target_accuracy)
 
-    trainer.run(loaders.train, max_epochs=config.max_epochs)
-
-    step_losses = [finite_or_none(loss) for loss in windows.step_losses]
-    diverged = None in step_losses
-    metrics = {}
-    if config.evaluate != "none" and not diverged:
+    if len(history.epochs) < config.max_epochs and not any(reaches(e, config.target_accuracy) for e in history.epochs):
+        trainer.run(loaders.train, max_epochs=config.max_epochs)
+    if windows.has_diverged:
+        return
+    if config.evaluate == "none":
+        books.note_scores()
+    else:
         progress.say("Evaluating")
         score_on_test_set()
-        metrics = {"train": evaluator.score(loaders.train_subset), "test": history.epochs[-1]["test"]}
-
-    summary = summarise(history.epochs, windows.step_seconds, loaders.full_epoch_steps * config.global_batch_size)
-    summary["peak_memory_bytes"] = max(from_all_ranks(peak_memory.bytes))
-    if config.backend:
-        summary |= {"sync_bytes_per_step": learner.sync.bytes_per_step, "stragglers": find_stragglers(ranks)}
-    gpus = telemetry.reports(summary["samples_per_second"])
-    skipped = set[str]().union(*from_all_ranks(loaders.skipped))
-    return RunResult(
-        status="diverged" if diverged else "completed",
-        started_at=started_at,
-        config=config.to_dict(),
-        environment=describe_environment(device),
-        dataset=data.describe() | {"full_epoch_steps": loaders.full_epoch_steps, "skipped_images": len(skipped)},
-        world_size=world_size,
-        ranks=ranks if config.backend else [],
-        emulated=config.emulate,
-        warmup_seconds=warmup_seconds,
-        warnings=warnings + skipped_image_warnings(skipped) + telemetry_warnings(gpus),
-        summary=summary,
-        metrics=metrics,
-        phases=learner.phases.mean_seconds(),
-        telemetry=gpus,
-        skipped_steps=max(from_all_ranks(learner.precision.skipped_steps)),
-        epochs=history.epochs,
-        step_seconds=windows.step_seconds,
-        step_losses=step_losses,
-    )
+        books.note_scores(train=evaluator.score(loaders.train_subset), test=history.epochs[-1]["test"])
+    if config.diagnose:
+        progress.say("Timing the loader and the step alone")
+        draft.update(diagnosis=time_the_parts(learner, loaders.train, data, config, device, windows.mean_step_seconds))
+    if config.trace:
+        progress.say("Tracing")
+        books.warn(write_trace(learner, loaders.train, config, device))

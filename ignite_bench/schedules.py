@@ -25,7 +25,9 @@ class Schedule(ParamScheduler):
         self._falling_steps = config.max_epochs * epoch_steps - self._rising_steps
 
     def attach_to(self, trainer: Engine) -> None:
-        trainer.add_event_handler(Events.ITERATION_STARTED, self)
+        self.event_index = trainer.state.iteration  # of a resumed run
+        if self._rising_steps or self._decay is not SCHEDULES["constant"]:
+            trainer.add_event_handler(Events.ITERATION_STARTED, self)
 
     def get_param(self) -> float:
         if self.event_index < self._rising_steps:

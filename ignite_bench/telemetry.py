@@ -62,8 +62,10 @@ def gpu_uuid(device: torch.device) -> str | None:
 
 
 class Telemetry:
-    def __init__(self, device: torch.device) -> None:
-        self._samples: dict[str, list[float]] = {name: [] for name in READINGS}
+    def __init__(self, device: torch.device, earlier: Sequence[Record] = ()) -> None:
+        """`earlier` are the reports from before a restart."""
+        own: Record = next((report["samples"] for report in earlier if report["rank"] == idist.get_rank()), {})
+        self._samples: dict[str, list[float]] = {name: list(own.get(name, [])) for name in READINGS}
         self._training, self._closed = threading.Event(), threading.Event()
         self._thread = None
         if uuid := gpu_uuid(device):

@@ -51,6 +51,21 @@ def seed_generators(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
+class RandomState:
+    """Of the generators that a model draws from. The data's choices come from the seed alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device if device.type == "cuda" else None
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state(self._gpu)} if self._gpu else {})
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        torch.set_rng_state(state["cpu"])
+        if self._gpu:
+            torch.cuda.set_rng_state(state["cuda"], self._gpu)
+
+
 def preserved_random_state(device: torch.device) -> AbstractContextManager[None]:
     forked: AbstractContextManager[None] = torch.random.fork_rng([device] if device.type == "cuda" else [])
     return forked

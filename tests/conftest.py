@@ -1,11 +1,13 @@
 import os
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
-from support import write_cifar
+from support import ROOT, write_cifar
 from torchvision import datasets
 
 import ignite_bench
@@ -47,6 +49,26 @@ def run(tiny_cifar):
         "quiet": True,
     }
     return lambda **options: ignite_bench.run(**(quick | options))
+
+
+@pytest.fixture
+def launch(tiny_cifar):
+    """Starts the command line on a scripted model, in a session of its own as from a terminal. 5 steps an epoch."""
+    started = []
+
+    def launch(*flags, data=tiny_cifar, variables=None, **options):
+        line = [sys.executable, "-m", "ignite_bench", "run", data, "--model=small_models:scripted", "--device=cpu"]
+        line += ["--global_batch_size=8", "--warmup_steps=2", "--threads=1", "--output=result.json", *flags]
+        paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": paths} | (variables or {})
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        line = ["env", "--default-signal=INT", *line]  # a background job inherits an ignored Ctrl-C
+        started.append(subprocess.Popen(line, env=environment, text=True, start_new_session=True, **options))
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
 
 
 @pytest.fixture(scope="session")

@@ -3,10 +3,12 @@
 import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 
@@ -72,3 +74,17 @@ def loaders_for(device=CPU, rank=0, **options):
 def epoch_of(loader, epoch):
     loader.epoch = epoch
     return list(loader)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()

@@ -56,20 +56,20 @@ def test_without_a_path_the_data_is_synthetic_and_the_epochs_are_shortened(capsy
     ],
 )
 def test_words_become_options(line, expected):
-    config = parse(line.split())
+    config = parse(line.split()).config
     assert {name: getattr(config, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize("path", ["2024", "1.10", "None", "True", "run#2", "a,b", "[x]", "it's", 'é "x" \\'])
 def test_paths_stay_as_typed(path):
-    config = parse(["fp32", path, "--output", path])
+    config = parse(["fp32", path, "--output", path]).config
     assert config.dataset_path == config.output == path
 
 
 @given(st.lists(st.sampled_from([f"--{name}" for name in OPTIONS]) | st.text(max_size=6), max_size=5))
 def test_any_words_give_a_config_or_our_own_error(words):
     try:
-        assert parse(["fp32", *words]).precision == "fp32"
+        assert parse(["fp32", *words]).config.precision == "fp32"
     except ConfigError as error:
         assert error.exit_code == 2  # noqa: PT017
 

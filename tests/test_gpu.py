@@ -1,12 +1,15 @@
 """What only a CUDA device can show."""
 
+import gc
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from ignite.engine import Engine
 from support import epoch_of, loaders_for, resolved, write_photos
 
+from ignite_bench import OutOfMemory
 from ignite_bench.apex_install import ApexState, apex_state, has_cuda_extensions
 from ignite_bench.cli.main import main
 from ignite_bench.engines.learner import build_learner
@@ -104,6 +107,37 @@ def test_nvml_finds_the_gpu(run):
     pytest.importorskip("pynvml")
     [gpu] = run(dataset_path=None, device="cuda", max_epochs=100, max_time=3).telemetry
     assert min(gpu["samples"]["sm_clock_mhz"]) > 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "amp-fp16", "amp-o2"])
+def test_a_resumed_run_follows_the_unbroken_one(precision, run):
+    options = {"model": "small_models:tiny", "device": "cuda", "precision": precision, "momentum": 0.9}
+    run(checkpoint_dir="saved", **options)
+    resumed = run(checkpoint_dir="saved", resume=True, max_epochs=2, **options)
+    assert resumed.step_losses == pytest.approx(run(max_epochs=2, **options).step_losses, rel=1e-2)
+
+
+def test_a_full_gpu_is_reported_and_emptied(run):
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(OutOfMemory, match="on the GPU") as raised:
+        run(dataset_path=None, model="resnet50", device="cuda", image_size=448, batch_size=2048)
+    gc.collect()
+    assert raised.value.result.status == "out_of_memory"
+    assert torch.cuda.memory_allocated() < before + 2**27  # cuBLAS keeps its workspaces
+
+
+def test_diagnosis_and_trace_see_the_gpu(run):
+    options = {
+        "recipe": "synthetic-resnet50",
+        "model": None,
+        "dataset_path": None,
+        "batch_size": 32,
+        "epoch_length": 20,
+    }
+    found = run(device="cuda", precision="amp", warmup_steps=5, diagnose=True, trace="trace.json", **options).diagnosis
+    assert (found["verdict"], found["flops_per_step"]) == ("compute-bound", pytest.approx(32 * 24.3e9, rel=0.01))
+    assert 0 < found["share_of_matrix_rate"] < 1
+    assert '"kernel"' in Path("trace.json").read_text()
 
 
 def test_the_doctor_passes_the_gpus(capfd):

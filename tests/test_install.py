@@ -38,6 +38,7 @@ def wheel(repository, tmp_path_factory):
 
 
 def test_the_wheel_holds_every_module_and_no_top_level_handlers(wheel):
+    assert "ignite_bench/reports/page.css" in zipfile.ZipFile(wheel).namelist()
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")}
     modules = {path.relative_to(ROOT).as_posix() for path in (ROOT / "ignite_bench").rglob("*.py")}
     assert packed == modules | {f"ignite_bench/handlers/{path.name}" for path in (ROOT / "handlers").glob("*.py")}

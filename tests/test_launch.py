@@ -6,14 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from support import QUICK_FLAGS
+from support import QUICK_FLAGS, is_alive, wait_until
 
 from ignite_bench import DeviceError, RunConfig, RunError, load
 from ignite_bench.cli.main import main, parse
@@ -50,20 +49,6 @@ def sabotage(tmp_path, monkeypatch):
     ranks = [int(path.stem) for path in tmp_path.glob("*.pid")]
     assert len(ranks) == 2
     assert wait_until(lambda: not any(map(is_alive, ranks)), seconds=10)
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
 
 
 def free_port():
@@ -222,7 +207,7 @@ def test_nccl_without_a_gpu_gives_the_gloo_command(capsys):
     words = shlex.split(capsys.readouterr().err.splitlines()[-1])
     expected = RunConfig(dataset_path="my data; $x", batch_size=64, precision="amp", backend="gloo", nproc_per_node=2)
     assert words[:4] == ["python", "-m", "ignite_bench", "amp"]
-    assert parse(words[3:]) == expected
+    assert parse(words[3:]).config == expected
 
 
 def test_nccl_takes_every_visible_gpu_and_no_more(monkeypatch):

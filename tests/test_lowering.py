@@ -28,9 +28,6 @@ def pairs(low, high):
 
 
 @given(size=pairs(1, 5), kernel=pairs(1, 4), stride=pairs(1, 3), padding=pairs(0, 2), bias=st.booleans())
-@example(size=(2, 2), kernel=(3, 3), stride=(1, 1), padding=(1, 1), bias=True)
-@example(size=(4, 4), kernel=(3, 3), stride=(1, 1), padding=(1, 1), bias=True)
-@example(size=(8, 8), kernel=(3, 3), stride=(1, 1), padding=(1, 1), bias=True)
 @example(size=(40, 41), kernel=(1, 1), stride=(2, 1), padding=(0, 0), bias=True)
 def test_any_geometry_equals_conv2d(size, kernel, stride, padding, bias):
     assume(all(side + 2 * pad >= taps for side, pad, taps in zip(size, padding, kernel, strict=True)))
@@ -43,7 +40,24 @@ def test_any_geometry_equals_conv2d(size, kernel, stride, padding, bias):
         torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
 
 
-@pytest.mark.parametrize("side", [1, 2, 4, 8])
+@pytest.mark.parametrize(
+    ("batch", "size"),
+    [(33, (2, 2)), (33, (4, 4)), (9, (7, 7)), (9, (8, 8)), (5, (9, 14)), (3, (12, 27)), (7, (40, 40))],
+)
+def test_winograds_method_equals_conv2d(batch, size):
+    """The last batch is cut into parts of unequal size."""
+    torch.manual_seed(0)
+    conv, input = nn.Conv2d(64, 65, 3, padding=1).double(), torch.randn(batch, 64, *size, dtype=torch.float64)
+    expected = output_and_gradients(conv, input)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        actual = output_and_gradients(lowered(conv), input.contiguous(memory_format=layout))
+        torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+    with FlopCounterMode(display=False) as counter:
+        lowered(conv)(input)
+    assert torch.ops.aten.bmm in counter.get_flop_counts()["Global"]
+
+
+@pytest.mark.parametrize("side", [1, 2, 4, 8, 14])
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2)])
 def test_resnet_layers_are_accurate_in_fp32(side, kernel, stride):
     torch.manual_seed(0)

@@ -4,11 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy import stats
 from support import epoch_of, loaders_for, resolved, write_photos
 from torchvision import datasets, transforms
 
 from ignite_bench import ConfigError, DataError
+from ignite_bench.data.images import open_image
 from ignite_bench.data.transforms import random_box
 
 TO_TENSOR = [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
@@ -31,8 +33,11 @@ def test_evaluation_equals_torchvisions_image_folder(stock, photos):
 
 def test_real_imagenet_files_train_on_torchvisions_pixels(public_data):
     reference = datasets.ImageFolder(public_data / "imagenet-sample/train")
-    loader = loaders_for(dataset_path=public_data / "imagenet-sample", batch_size=48, num_workers=0).train
-    [(images, labels)] = list(loader)
+    options = {"dataset_path": public_data / "imagenet-sample", "batch_size": 48, "num_workers": 0}
+    loader = loaders_for(fast_crops=False, **options).train
+    [(images, labels)], [(by_default, _)] = list(loader), list(loaders_for(**options).train)
+    levels = (by_default - images).abs() * 255 * torch.tensor([0.229, 0.224, 0.225])[:, None, None]
+    assert (round(levels.max().item()), 0 < levels.mean() < 0.05) == (1, True)
     flips = 0
     for (index, seed), actual, label in zip(loader._plan_for_epoch(1).tolist(), images, labels, strict=True):
         photo, expected_label = reference[index]
@@ -42,6 +47,22 @@ def test_real_imagenet_files_train_on_torchvisions_pixels(public_data):
         assert torch.equal(actual, expected) or torch.equal(actual, expected.flip(2))
         flips += not torch.equal(actual, expected)
     assert stats.binomtest(flips, 48).pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"subsampling": 2}, {"restart_marker_rows": 1}, {"progressive": True}], ids=str
+)
+def test_decoding_only_the_top_gives_the_same_pixels(options):
+    noise = np.random.default_rng(0).integers(0, 256, (70, 50, 3), dtype=np.uint8)
+    Image.fromarray(noise).save("photo.jpg", **options)
+    whole = np.array(Image.open("photo.jpg"))
+    for rows in range(1, 71):
+        top = np.array(open_image("photo.jpg", lambda height, width, rows=rows: rows))
+        assert np.array_equal(top[:rows], whole[:rows])
+        assert len(top) == (70 if "progressive" in options else min(70, rows + 4))
+    Path("photo.jpg").write_bytes(Path("photo.jpg").read_bytes()[:-200])
+    with pytest.raises(DataError, match="truncated"):
+        open_image("photo.jpg", lambda height, width: 1)
 
 
 @pytest.mark.parametrize("size", [(375, 500), (40, 900), (900, 40)])
@@ -93,5 +114,5 @@ def test_a_truncated_image_is_named_from_inside_a_worker(photos, run):
     broken = photos / "train/dog/1.jpg"
     broken.write_bytes(broken.read_bytes()[:800])
     with pytest.raises(DataError, match=r"^Cannot read photos/train/dog/1.jpg: .*truncated") as raised:
-        run(dataset_path=photos, batch_size=4, image_size=32, num_workers=1)
+        run(dataset_path=photos, batch_size=4, image_size=32, num_workers=1, debug=True)
     assert "serve" in [frame.name for frame in raised.traceback]

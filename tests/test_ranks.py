@@ -18,6 +18,8 @@ from ignite_bench import ConfigError, DataError, RunConfig, runner
 from ignite_bench.analysis.stragglers import find_stragglers
 from ignite_bench.analysis.summary import format_summary
 from ignite_bench.doctor import qualification
+from ignite_bench.extra_steps import parts
+from ignite_bench.handlers import repeats
 from ignite_bench.handlers.progress import Progress
 from ignite_bench.sync import partial
 
@@ -95,6 +97,44 @@ def test_every_test_sample_counts_once_on_any_number_of_ranks(
     for rank in two_ranks(measured, **options) + three_ranks(measured, **options):
         for split in ("train", "test"):
             assert rank.result.metrics[split] == pytest.approx(expected[split], rel=1e-5)
+
+
+@pytest.mark.parametrize("sync", STRATEGIES)
+def test_every_ranks_state_survives_a_restart(sync, two_ranks, tiny_cifar, tmp_path):
+    options = {"dataset_path": tiny_cifar, "sync": sync, "momentum": 0.9, "evaluate": "none", "epoch_length": 3}
+    options["layers"] = {"batch_norm": True, "dropout": 0.5}
+    saved = options | {"checkpoint_dir": tmp_path, "resume": True}
+    two_ranks(measured, **saved)
+    resumed, unbroken = two_ranks(measured, max_epochs=2, **saved), two_ranks(measured, max_epochs=2, **options)
+    for one, other in zip(resumed, unbroken, strict=True):
+        assert_same_weights(one.weights, other.weights)
+        assert (len(one.result.restarts), one.result.step_losses) == (1, other.result.step_losses)
+        assert one.result.summary["sync_bytes_per_step"] == other.result.summary["sync_bytes_per_step"]
+
+
+def test_an_epoch_counts_as_saved_only_when_every_rank_has_it(two_ranks, tiny_cifar, tmp_path):
+    saved = {"dataset_path": tiny_cifar, "checkpoint_dir": tmp_path, "resume": True, "epoch_length": 2}
+    two_ranks(measured, **saved)
+    (tmp_path / "epoch-2.pt").write_text("rank 0 was quicker")
+    assert two_ranks(measured, max_epochs=2, **saved)[0].result.restarts[0]["after_epoch"] == 1
+    (tmp_path / "epoch-2-rank-1.pt").unlink()
+    with pytest.raises(AssertionError, match=r"CheckpointError: .* rank 0 has \[2\]; rank 1 has none"):
+        two_ranks(measured, max_epochs=2, **saved)
+
+
+def diagnosed(monkeypatch, **options):
+    average = partial.average_over_ranks
+    monkeypatch.setattr(partial, "average_over_ranks", lambda tensors: time.sleep(0.1) or average(tensors))
+    monkeypatch.setattr(parts, "SECONDS_PER_PART", 0.3)
+    monkeypatch.setattr(parts, "MATRIX_SIDES", {"cpu": (256, 256)})
+    return measured(monkeypatch, diagnose=True, **options).result.diagnosis
+
+
+def test_a_slow_link_is_diagnosed_and_ranks_can_be_traced(two_ranks, tiny_cifar, tmp_path):
+    first, second = two_ranks(diagnosed, dataset_path=tiny_cifar, sync="partial")
+    assert (first["verdict"], first) == ("communication-bound", second)
+    two_ranks(diagnosed, dataset_path=tiny_cifar, trace=tmp_path / "trace.json")
+    assert "all_reduce" in (tmp_path / "trace.json").read_text()
 
 
 def test_shards_are_disjoint_and_reshuffled(tiny_cifar):
@@ -287,7 +327,7 @@ def qualified(monkeypatch, fault):
 
     monkeypatch.setitem(qualification.MATRIX_SIDE, "cpu", 64)
     monkeypatch.setitem(qualification.MESSAGE_KIB, "cpu", (4, 1024))
-    monkeypatch.setattr(qualification, "SECONDS_PER_REPEAT", 0.01)
+    monkeypatch.setattr(repeats, "SECONDS_PER_REPEAT", 0.01)
     # Sleeps set the rates, so that a busy machine cannot.
     delay = 0.2 if fault == "slow" and idist.get_rank() == 1 else 0.04
     monkeypatch.setattr(torch, "mm", lambda *args: time.sleep(delay) or multiply(*args))

@@ -66,7 +66,7 @@ def test_a_file_is_replaced_only_with_overwrite(run):
 
 def test_a_file_that_appears_during_the_run_costs_neither_result(run, monkeypatch):
     measure = start.measure
-    monkeypatch.setattr(start, "measure", lambda config: Path("result.json").write_text("mine") and measure(config))
+    monkeypatch.setattr(start, "measure", lambda *args: Path("result.json").write_text("mine") and measure(*args))
     result = run(output="result.json", epoch_length=1)
     assert Path("result.json").read_text() == "mine"
     assert load(result.path) == result

@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from ignite_bench import runner
 from ignite_bench.engines.learner import build_learner
+from ignite_bench.models import winograd
 from ignite_bench.models.build import build_model
 
 SGD = {"lr": 0.02, "momentum": 0.9, "weight_decay": 1e-3}
@@ -63,8 +64,9 @@ def test_stock_equals_a_plain_pytorch_loop(run, tiny_cifar, built_models):
 
 
 @pytest.mark.parametrize("name", ["resnet18", "wide_resnet50_2", "mobilenet_v3_small"])
-def test_the_tuned_path_equals_stock_in_float64(name, tiny_cifar):
+def test_the_tuned_path_equals_stock_in_float64(name, tiny_cifar, monkeypatch):
     """In fp32, two correct implementations of a deep network differ by percents."""
+    monkeypatch.setattr(winograd, "FEWEST_TILES", 1)  # as at a usual batch size
     states = []
     for stock in (True, False):
         options = {"dataset_path": tiny_cifar, "model": name, "batch_size": 8, "epoch_length": 2, "stock": stock, **SGD}
@@ -162,11 +164,13 @@ def test_synthetic_data_can_be_learned(run):
 @pytest.mark.slow
 def test_a_compiled_model_learns_the_same(run, monkeypatch):
     def small_model(name, num_classes):
-        """One convolution of each lowered kind: by taps, by Winograd's method, and 1x1."""
-        convolutions = [nn.Conv2d(3, 4, 3, 2, 1), nn.Conv2d(4, 4, 3, 1, 1), nn.Conv2d(4, num_classes, 1)]
-        return nn.Sequential(nn.AvgPool2d(8), *convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        """One convolution of each lowered kind: by Winograd's method in tiles, by taps, on a whole map, and 1x1."""
+        tiled = [nn.Conv2d(3, 64, 4, 4), nn.Conv2d(64, 64, 3, 1, 1), nn.AvgPool2d(2)]
+        convolutions = [nn.Conv2d(64, 4, 3, 2, 1), nn.Conv2d(4, 4, 3, 1, 1), nn.Conv2d(4, num_classes, 1)]
+        return nn.Sequential(*tiled, *convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
     monkeypatch.setattr(torchvision.models, "get_model", small_model)
+    monkeypatch.setattr(winograd, "FEWEST_TILES", 1)
     torch._dynamo.utils.counters.clear()
     compiled = run(compile=True, lr=0.5)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1

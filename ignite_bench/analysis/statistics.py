@@ -9,16 +9,28 @@ from ignite_bench.records.result import Record
 
 
 def summarise(epochs: Sequence[Record], step_seconds: Sequence[float], full_epoch_samples: int) -> Record:
-    """`full_epoch_samples` is what one pass over the training set would hold."""
+    """`full_epoch_samples` is what one pass over the training set would hold. Without steps, every figure is None."""
     finished = [epoch["seconds"] for epoch in epochs if epoch["complete"]]
-    samples_per_second = sum(epoch["samples"] for epoch in epochs) / sum(epoch["seconds"] for epoch in epochs)
-    ran_a_full_epoch = any(epoch["samples"] >= full_epoch_samples for epoch in epochs)
+    seconds = sum(epoch["seconds"] for epoch in epochs)
+    rate = sum(epoch["samples"] for epoch in epochs) / seconds if epochs else None
+    shortened = bool(epochs) and all(epoch["samples"] < full_epoch_samples for epoch in epochs)
     return {
         "mean_epoch_seconds": statistics.fmean(finished) if finished else None,
         "stdev_epoch_seconds": statistics.stdev(finished) if len(finished) > 1 else None,
-        "shortened": not ran_a_full_epoch,
-        "estimated_full_epoch_seconds": None if ran_a_full_epoch else full_epoch_samples / samples_per_second,
-        "samples_per_second": samples_per_second,
-        "median_step_seconds": statistics.median(step_seconds),
-        "p95_step_seconds": float(np.percentile(step_seconds, 95)),
+        "shortened": shortened,
+        "estimated_full_epoch_seconds": full_epoch_samples / rate if shortened and rate else None,
+        "samples_per_second": rate,
+        "median_step_seconds": statistics.median(step_seconds) if epochs else None,
+        "p95_step_seconds": float(np.percentile(step_seconds, 95)) if epochs else None,
     }
+
+
+def reaches(epoch: Record, accuracy: float | None) -> bool:
+    return accuracy is not None and "test" in epoch and epoch["test"]["accuracy"] >= accuracy
+
+
+def time_to_accuracy(epochs: Sequence[Record], accuracy: float) -> Record:
+    """Measured training time only, as evaluation is outside the clock."""
+    count = next((number for number, epoch in enumerate(epochs, 1) if reaches(epoch, accuracy)), None)
+    seconds = sum(epoch["seconds"] for epoch in epochs[:count]) if count else None
+    return {"seconds_to_accuracy": seconds, "epochs_to_accuracy": count}

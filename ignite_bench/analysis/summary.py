@@ -9,6 +9,7 @@ from ignite_bench.records.result import Record, RunResult
 SPEED_UPS = (
     "resident_data",
     "prefetch",
+    "fast_crops",
     "channels_last",
     "fused_optimizer",
     "lower_convs",
@@ -32,22 +33,46 @@ def batch_words(batch_size: int, world_size: int) -> str:
     return f"batch {batch_size} on each of {world_size} ranks (global batch {batch_size * world_size})"
 
 
+def caveats_of(result: RunResult) -> list[str]:
+    synthetic, shortened = result.dataset.get("synthetic"), result.summary.get("shortened")
+    return caveats(synthetic=bool(synthetic), shortened=bool(shortened), emulated=result.emulated)
+
+
 def format_summary(result: RunResult) -> str:
-    labels = caveats(
-        synthetic=result.dataset["synthetic"], shortened=result.summary["shortened"], emulated=result.emulated
-    )
+    labels, config = caveats_of(result), result.config
     if result.status != "completed":
         labels.insert(0, result.status.upper())
-    config = result.config
     title = f"{config['model']}, {config['precision']}, {batch_words(config['batch_size'], result.world_size)}"
+    title += f" [{', '.join(labels)}]" if labels else ""
+    if not result.step_seconds:
+        return f"{title}\nNo step was measured.\n\n{table([_file_row(result)])}"
     blocks = [
-        "\n".join([f"{title} [{', '.join(labels)}]" if labels else title, *_epoch_lines(result)]),
+        "\n".join([title, *_epoch_lines(result)]),
         table([*_speed_rows(result), *_learning_rows(result)]),
         table(_phase_rows(result)),
+        _diagnosis(result),
         table(_setting_rows(result)),
-        "\n".join(textwrap.fill(f"Warning: {text}", 100, subsequent_indent="  ") for text in result.warnings),
+        "\n".join(wrapped(f"Warning: {text}") for text in result.warnings),
     ]
     return "\n\n".join(block for block in blocks if block)
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=indent,
+        subsequent_indent=f"{indent}  ",
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def _diagnosis(result: RunResult) -> str:
+    if result.diagnosis is None:
+        return ""
+    findings = (wrapped(finding, "  ") for finding in result.diagnosis["findings"])
+    return "\n".join([f"Diagnosis: {result.diagnosis['verdict']}", *findings])
 
 
 def table(rows: Rows) -> str:
@@ -81,11 +106,12 @@ def _speed_rows(result: RunResult) -> Rows:
     memory_kind = "resident" if result.config["device"] == "cpu" else "allocated on the GPU"
     if result.world_size > 1:
         memory_kind += ", on the largest rank"
+    peak = summary["peak_memory_bytes"]
     return [
         ("Throughput", units.rate(summary["samples_per_second"])),
         ("Step time", f"median {median}, p95 {p95} ({units.count(len(result.step_seconds), 'step')})"),
         ("Warm-up", f"{units.duration(result.warmup_seconds)} ({warmup_steps}, outside the clock)"),
-        ("Peak memory", f"{units.memory(summary['peak_memory_bytes'])} {memory_kind}"),
+        ("Peak memory", f"{units.memory(peak)} {memory_kind}" if peak else "not measured, as no epoch finished"),
         *_energy_rows(result),
     ]
 
@@ -99,9 +125,15 @@ def _energy_rows(result: RunResult) -> Rows:
 
 def _learning_rows(result: RunResult) -> Rows:
     rows = [(split.capitalize(), _scores(scores)) for split, scores in result.metrics.items()]
+    if target := result.config.get("target_accuracy"):
+        seconds, epochs = result.summary["seconds_to_accuracy"], result.summary["epochs_to_accuracy"]
+        took = f"reached after {units.duration(seconds)} of training, in epoch {epochs}" if epochs else "not reached"
+        rows.append(("Target", f"test accuracy {target:.2%}: {took}"))
     if scale := result.config["loss_scale"]:
         kind = scale if scale == "dynamic" else f"fixed at {scale:g}"
-        rows.append(("Loss scaling", f"{kind}; skipped {result.skipped_steps:,} of {len(result.step_seconds):,} steps"))
+        # An epoch that was broken off has no accuracy, and its skipped steps were not counted either.
+        steps = sum(epoch["steps"] for epoch in result.epochs if epoch["accuracy"] is not None)
+        rows.append(("Loss scaling", f"{kind}; skipped {result.skipped_steps:,} of {steps:,} steps" if steps else kind))
     return rows
 
 
@@ -126,8 +158,11 @@ def _rank_rows(result: RunResult) -> Rows:
     if not result.ranks:
         return []
     hosts = units.count(len({rank["host"] for rank in result.ranks}), "host")
-    sent = units.memory(result.summary["sync_bytes_per_step"])
-    sync = f"{result.config['sync']} sends {sent} a step{', with sync_bn' if result.config['sync_bn'] else ''}"
+    sync = result.config["sync"]
+    if sent := result.summary.get("sync_bytes_per_step"):
+        sync += f" sends {units.memory(sent)} a step"
+    if result.config["sync_bn"]:
+        sync += ", with sync_bn"
     return [("Ranks", f"{result.world_size} on {hosts}, over {result.config['backend']}; {sync}")]
 
 
@@ -152,5 +187,10 @@ def _setting_rows(result: RunResult) -> Rows:
         ("Data", f"{dataset['name']}, {images}; {config['image_size']} px, {config['num_classes']} classes"),
         ("Recipe", f"{config['recipe']}; {config['optimizer']} with {rates}; seed {config['seed']}"),
         ("Speed-ups", ", ".join(speed_ups) or "none"),
-        ("Result file", str(result.path or "not written")),
+        *(("Resumed", f"after epoch {each['after_epoch']}, at {each['at']}") for each in result.restarts or []),
+        _file_row(result),
     ]
+
+
+def _file_row(result: RunResult) -> tuple[str, str]:
+    return "Result file", str(result.path or "not written")

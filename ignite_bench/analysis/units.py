@@ -27,3 +27,7 @@ def memory(size_bytes: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def flops(per_second: float) -> str:
+    return f"{per_second / 1e12:,.1f} TFLOP/s" if per_second >= 1e13 else f"{per_second / 1e9:,.1f} GFLOP/s"

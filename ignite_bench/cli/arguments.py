@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
-from ignite_bench.cli.commands import COMMANDS
+from ignite_bench.cli.commands import COMMANDS, MANY
 from ignite_bench.records.config import OPTIONS, Option, find_option
 from ignite_bench.records.errors import ConfigError, did_you_mean
 from ignite_bench.records.kinds import Switch
@@ -32,6 +32,8 @@ def for_fire(arguments: Sequence[str]) -> list[str]:
             unnamed.append(word)
 
     positionals = COMMANDS[command].positionals
+    if positionals == (MANY,):
+        return [command, *map(repr, unnamed), *_flags(named)]
     if len(unnamed) > len(positionals):
         raise ConfigError(
             f"Unexpected argument {unnamed[len(positionals)]!r}: {command} takes only "
@@ -41,7 +43,11 @@ def for_fire(arguments: Sequence[str]) -> list[str]:
         if name in named:
             raise ConfigError(f"--{name} is given twice: as {named[name]!r} and by position as {value!r}. Keep one.")
         named[name] = value
-    return [command, *(f"--{name}={value!r}" for name, value in named.items())]
+    return [command, *_flags(named)]
+
+
+def _flags(named: dict[str, str]) -> list[str]:
+    return [f"--{name}={value!r}" for name, value in named.items()]
 
 
 def check_command(word: str) -> None:
@@ -62,11 +68,12 @@ def _read_flag(word: str, following: deque[str], known: dict[str, Option]) -> tu
     negated = re.sub("^no_?", "", name)
     if name not in known and negated in known and isinstance(known[negated].kind, Switch) and not equals:
         return negated, "false"
-    kind = (known.get(name) or find_option(name)).kind
+    kind = (known.get(name) or find_option(name, known)).kind
     if equals:
         return name, value
     if isinstance(kind, Switch):
-        return name, following.popleft() if following and kind.accepts(following[0]) else "true"
+        has_value = following and all(map(kind.accepts, following[0].split(",")))
+        return name, following.popleft() if has_value else "true"
     if not following or _is_flag(following[0]):
         raise ConfigError(f"--{name} needs a value: --{name} {kind.placeholder}")
     return name, following.popleft()

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from ignite_bench.cli.requests import Compare, Examination, Report, Request, Run, RunSweep
+from ignite_bench.comparison.comparison import FAIL_IF_SLOWER
 from ignite_bench.records.config import OPTIONS, Option, RunConfig, parse_option
 from ignite_bench.records.errors import ConfigError
-from ignite_bench.records.kinds import Choice, Switch
+from ignite_bench.records.kinds import Choice, Switch, Text
+from ignite_bench.sweeps import plan
 
-
-@dataclass(frozen=True)
-class Examination:
-    config: RunConfig
-    deep: bool
+MANY = "results..."  # stands for any number of positional arguments
 
 
 @dataclass(frozen=True)
@@ -21,20 +21,20 @@ class Command:
     precision: str | None = None
     own_options: Mapping[str, Option] = field(default_factory=dict)
 
-    def request(self, **options: str) -> RunConfig | Examination:
+    def request(self, **options: str) -> Request:
         config = RunConfig.from_options(options)
         if self.precision is None:
-            return config
+            return Run(config)
         # `amp --precision amp-bf16` only says which amp.
         if config.precision is not None and not config.precision.startswith(self.precision):
             raise ConfigError(
                 f"This command conflicts with --precision {config.precision}. Use: run --precision {config.precision}"
             )
-        return replace(config, precision=config.precision or self.precision)
+        return Run(replace(config, precision=config.precision or self.precision))
 
 
 class ApexCommand(Command):
-    def request(self, **options: str) -> RunConfig | Examination:
+    def request(self, **options: str) -> Request:
         if "opt" in options and "precision" in options:
             raise ConfigError("--opt and --precision both name the level. Keep one.")
         if options.get("opt", "").startswith("0"):
@@ -58,6 +58,33 @@ class DoctorCommand(Command):
         return Examination(RunConfig.from_options(options), deep)
 
 
+class SweepCommand(Command):
+    def request(self, **options: str) -> Request:
+        return RunSweep(plan.Sweep.from_options(options))
+
+
+class StoredResultsCommand(Command):
+    def parsed(self, results: tuple[str, ...], options: Mapping[str, str]) -> dict[str, Any]:
+        known = {"debug": OPTIONS["debug"], **self.own_options}
+        for name in options.keys() - known.keys():
+            raise ConfigError(f"This command reads stored results, so --{name} has no effect. Leave it out.")
+        if not results:
+            raise ConfigError("This command needs results. Give result files, or folders such as runs.")
+        return {name: parse_option(name, known[name], value) for name, value in options.items()}
+
+
+class CompareCommand(StoredResultsCommand):
+    def request(self, *results: str, **options: str) -> Request:
+        return Compare(results, **self.parsed(results, options))
+
+
+class ReportCommand(StoredResultsCommand):
+    def request(self, *results: str, **options: str) -> Request:
+        if "output" not in options:
+            raise ConfigError("report needs a file to write. Add --output with a name that ends in .html, .md or .csv.")
+        return Report(results, **self.parsed(results, options))
+
+
 _LENGTH_BY_POSITION = ("dataset_path", "batch_size", "max_epochs")
 
 COMMANDS = {
@@ -70,6 +97,24 @@ COMMANDS = {
         {"opt": Option("apex", Choice(("o0", "o1", "o2", "o3")), "Apex's level, in either case. Default: O1.")},
     ),
     "run": Command("one run at --precision, else at the recipe's", ("dataset_path",)),
+    "sweep": SweepCommand(
+        "every combination of comma-separated values, each run in a fresh process, into the folder --output",
+        ("dataset_path",),
+        own_options=plan.OWN_OPTIONS,
+    ),
+    "compare": CompareCommand(
+        "result files or folders side by side; the first is the baseline",
+        (MANY,),
+        own_options={"fail_if_slower": FAIL_IF_SLOWER},
+    ),
+    "report": ReportCommand(
+        "the same as a file, with charts in HTML",
+        (MANY,),
+        own_options={
+            "output": Option("report", Text("PATH"), "The file: .html, .md or .csv."),
+            "overwrite": Option("report", Switch(), "Replace it if it exists."),
+        },
+    ),
     "doctor": DoctorCommand(
         "what this machine and this dataset can run; with --backend, a test of each device and of their links",
         ("dataset_path",),

@@ -3,7 +3,7 @@
 import textwrap
 from itertools import groupby
 
-from ignite_bench.cli.commands import COMMANDS
+from ignite_bench.cli.commands import COMMANDS, MANY
 from ignite_bench.records.config import OPTIONS
 from ignite_bench.records.recipes import DEFAULT_RECIPE, RECIPES
 
@@ -18,14 +18,16 @@ Usage: python -m ignite_bench COMMAND [OPTIONS]
 
 CLOSING = """\
 --batch_size and --batch-size both work. Turn a switch off with --name=false or --no-name.
-Exit codes: 0 done; 1 the run failed; 2 bad arguments, data or environment; 130 interrupted."""
+Exit codes: 0 done; 1 the run failed; 2 bad arguments, data or environment; 3 slower and
+4 cannot tell (compare --fail_if_slower); 130 interrupted."""
 
 
 def help_text() -> str:
     lines = [INTRODUCTION, "Commands:"]
     for name, command in COMMANDS.items():
         usage = " ".join(f"[{positional.upper()}" for positional in command.positionals)
-        lines += _entry(f"{name} {usage}{']' * len(command.positionals)}", command.help)
+        usage = MANY.upper() if MANY in command.positionals else usage + "]" * len(command.positionals)
+        lines += _entry(f"{name} {usage}", command.help)
         for flag, option in command.own_options.items():
             lines += _entry(f"  --{flag} {option.kind.placeholder}", option.help)
     recipe_defaults = RECIPES[DEFAULT_RECIPE].defaults

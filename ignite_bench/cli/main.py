@@ -3,55 +3,52 @@
 import sys
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 
 import fire
 
-from ignite_bench.api import carry_out
 from ignite_bench.cli.arguments import for_fire
-from ignite_bench.cli.commands import COMMANDS, Examination
+from ignite_bench.cli.commands import COMMANDS
 from ignite_bench.cli.help import help_text
-from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import BenchError
-from ignite_bench.records.files import new_result_path
+from ignite_bench.cli.requests import Request
+from ignite_bench.records.console import drop_unwritten, show
+from ignite_bench.records.errors import BenchError, Interrupted
 from ignite_bench.records.version import VERSION
+from ignite_bench.signals import StopSignals, second_ctrl_c_exits
 
-INTERRUPTED = 130
 
-
-def parse(arguments: Sequence[str]) -> RunConfig | Examination:
+def parse(arguments: Sequence[str]) -> Request:
     requests = {name: command.request for name, command in COMMANDS.items()}
-    request: RunConfig | Examination = fire.Fire(
-        requests, for_fire(arguments), name="ignite_bench", serialize=lambda _: None
-    )
+    request: Request = fire.Fire(requests, for_fire(arguments), name="ignite_bench", serialize=lambda _: None)
     return request
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return _exit_code(sys.argv[1:] if arguments is None else arguments)
+    finally:
+        drop_unwritten(sys.stdout)
+        drop_unwritten(sys.stderr)
+
+
+def _exit_code(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
-        print(help_text())
+        show(help_text(), sys.stdout)
         return 0
     if arguments[0] == "--version":
-        print(f"ignite_bench {VERSION}")
+        show(f"ignite_bench {VERSION}", sys.stdout)
         return 0
 
-    debug = False
+    request = None
     try:
-        request = parse(arguments)
-        if isinstance(request, Examination):
-            from ignite_bench.doctor.examination import examine  # late, as it imports torch
-
-            debug = request.config.debug
-            return examine(request.config, request.deep)
-        debug = request.debug
-        carry_out(request, print_summary=True, default_output=new_result_path(Path("runs")))
+        with second_ctrl_c_exits(), StopSignals().caught():
+            request = parse(arguments)
+            return request.carry_out()
     except BenchError as error:
-        if debug:
-            traceback.print_exc()
-        print(f"Error: {error}", file=sys.stderr)
+        if request and request.debug:
+            show(traceback.format_exc().rstrip(), sys.stderr)
+        show(f"Error: {error}", sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return INTERRUPTED
-    return 0
+        show("Interrupted.", sys.stderr)
+        exec("")  # if it came inside an exec, as in many imports, Python would die of the signal unless another runs
+        return Interrupted.exit_code

@@ -112,6 +112,9 @@ class Dataset:
                 digest.update(part)
         return digest.hexdigest()[:16]
 
+    def full_epoch_steps(self, global_batch_size: int) -> int:
+        return len(self.train) // global_batch_size
+
     def describe(self) -> Record:
         return {
             "name": self.name,

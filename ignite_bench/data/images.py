@@ -1,8 +1,10 @@
 """Decoding one image."""
 
-from collections.abc import Iterable, Iterator
+import io
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -10,23 +12,30 @@ from PIL import Image, UnidentifiedImageError
 
 from ignite_bench.data.dataset import Source
 from ignite_bench.data.faults import UnreadableFile
+from ignite_bench.data.jpeg import cut_below
 
 # Recognised by content, whatever the file is called. Some of Pillow's other formats start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
 MOST_PIXELS = 150_000_000
 LONGEST_ASPECT = 1000  # evaluation enlarges the short side, and the long one with it
+LARGEST_FILE_TO_CUT = 2**24  # bytes; it is read whole
 DECODING_ERRORS = (OSError, EOFError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
-def open_image(source: Source) -> Image.Image:
-    """In RGB."""
+def open_image(source: Source, rows_needed: Callable[[int, int], int] | None = None) -> Image.Image:
+    """In RGB. If `rows_needed` is called, with the height and width, the rows below its answer may be missing."""
     if not isinstance(source, str):
         return Image.fromarray(source)
     try:
-        return decode(source)
+        return decode(_top_of(source, rows_needed) if rows_needed else source)
     except DECODING_ERRORS as error:
         cause = "it is not an image in a known format" if isinstance(error, UnidentifiedImageError) else error
         raise UnreadableFile.because(source, cause, "Replace or remove it, or add --skip_corrupt.") from error
+
+
+def _top_of(path: str, rows_needed: Callable[[int, int], int]) -> str | IO[bytes]:
+    file = Path(path)
+    return path if file.stat().st_size > LARGEST_FILE_TO_CUT else io.BytesIO(cut_below(file.read_bytes(), rows_needed))
 
 
 def open_images(sources: Iterable[Source], threads: int) -> Iterator[Image.Image | UnreadableFile]:

@@ -35,10 +35,8 @@ class Loaders:
             memory_format=torch.channels_last if config.channels_last else torch.contiguous_format,
             device=device,
         )
-        self.full_epoch_steps = len(data.train) // config.global_batch_size
-        positions = rank_positions(
-            config.epoch_length or self.full_epoch_steps, config.batch_size, rank, self._world_size
-        )
+        steps = config.epoch_length or data.full_epoch_steps(config.global_batch_size)
+        positions = rank_positions(steps, config.batch_size, rank, self._world_size)
         self.train = Loader(*self._training(positions), len(positions), config.batch_size)
 
     @property
@@ -57,6 +55,12 @@ class Loaders:
     def skipped(self) -> set[str]:
         """Why each image that this rank has skipped so far is unreadable."""
         return {*self._data.skipped, *self._workers.faults}
+
+    def state_dict(self) -> dict[str, list[str]]:
+        return {"skipped": sorted(self._workers.faults)}
+
+    def load_state_dict(self, state: dict[str, list[str]]) -> None:
+        self._workers.faults.update(state["skipped"])
 
     def close(self) -> None:
         self._workers.close()
@@ -85,7 +89,11 @@ class Loaders:
         transform: Transform = PadAndCrop(recipe, config.image_size)
         if gets_photo_crops(self._data, config):
             transform = PhotoCrop(
-                recipe=recipe, image_size=config.image_size, training=training, as_uint8=config.prefetch
+                recipe=recipe,
+                image_size=config.image_size,
+                training=training,
+                as_uint8=config.prefetch,
+                fast_crops=config.fast_crops,
             )
         on_fault = OnFault.FAIL if not config.skip_corrupt else OnFault.REPLACE if training else OnFault.DROP
         return PerImagePipeline(split, transform, on_fault, self._workers, self._format)

@@ -4,21 +4,29 @@ Each request brings its own images and choices. So a large index is not copied i
 on which worker made it, and training and evaluation share one pool.
 """
 
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from itertools import cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
+from torch.utils.data._utils import signal_handling
 
 from ignite_bench.data.dataset import Source
 from ignite_bench.data.faults import UnreadableFile
 from ignite_bench.data.loader import Batch
+from ignite_bench.handlers.memory import memory_kills
+from ignite_bench.records.errors import OutOfMemory, RunError
 from ignite_bench.spawning import main_module_hidden
 
 Transform = Callable[[Source, list[int]], Tensor]
+
+CLOSING_SECONDS = 1
 
 
 class OnFault(Enum):
@@ -77,6 +85,7 @@ class Workers:
     def __init__(self, count: int, device: torch.device) -> None:
         self.faults: set[str] = set()
         self._requests = _Requests()
+        self._memory_kills_before = memory_kills()
         self._loader = DataLoader(
             _Server(),
             batch_size=None,
@@ -90,9 +99,7 @@ class Workers:
 
     def serve(self, requests: Iterable[Request]) -> Iterator[Batch]:
         self._requests.pending = requests
-        with main_module_hidden():
-            answers = iter(self._loader)
-        for answer in answers:
+        for answer in self._answers():
             if answer.failed:
                 raise UnreadableFile(answer.faults[0])
             self.faults.update(answer.faults)
@@ -106,4 +113,39 @@ class Workers:
     def close(self) -> None:
         # Persistent workers otherwise live until the garbage collector finds their loader.
         if shut_down := getattr(self._loader._iterator, "_shutdown_workers", None):
+            # It would wait 5 s for each one that is busy with a batch.
+            impatience = threading.Timer(CLOSING_SECONDS, lambda: [worker.kill() for worker in self._processes()])
+            impatience.start()
             shut_down()
+            impatience.cancel()
+            impatience.join()
+
+    def _answers(self) -> Iterator[Answer]:
+        try:
+            with main_module_hidden(), _without_child_signal_handler():
+                answers = iter(self._loader)
+            yield from answers
+        except (RuntimeError, OSError, EOFError) as error:
+            if any(worker.exitcode == -signal.SIGKILL for worker in self._processes()):
+                if memory_kills() > self._memory_kills_before:
+                    raise OutOfMemory(
+                        "The system ran out of memory and killed a loader worker. Lower --num_workers or --batch_size."
+                    ) from error
+                raise RunError(
+                    "A loader worker was killed by signal 9. The system does that when memory runs out; "
+                    "if so, lower --num_workers or --batch_size."
+                ) from error
+            raise
+
+    def _processes(self) -> list[Any]:
+        return getattr(self._loader._iterator, "_workers", [])
+
+
+@contextmanager
+def _without_child_signal_handler() -> Iterator[None]:
+    """torch would install one for good, which raises at any line. The loader notices a dead worker without it."""
+    was_set, signal_handling._SIGCHLD_handler_set = signal_handling._SIGCHLD_handler_set, True
+    try:
+        yield
+    finally:
+        signal_handling._SIGCHLD_handler_set = was_set

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 from ignite_bench.devices import select_device
@@ -7,6 +8,7 @@ from ignite_bench.doctor.qualification import qualify
 from ignite_bench.doctor.section import Section
 from ignite_bench.launch.placement import place
 from ignite_bench.launch.supervisor import supervise
+from ignite_bench.records import console
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import DataError, RunError
 
@@ -18,7 +20,7 @@ def examine(config: RunConfig, deep: bool) -> int:
 
     def show(sections: list[Section]) -> bool:
         if reports:
-            print(*sections, sep="\n\n", end="\n\n", flush=True)
+            console.show("".join(f"{section}\n\n" for section in sections)[:-1], sys.stdout)
         return any(section.faults for section in sections)
 
     exit_code = 0

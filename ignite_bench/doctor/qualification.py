@@ -1,8 +1,6 @@
 """Qualifying a node: every rank multiplies matrices, then all sum vectors, and both are checked and timed."""
 
-import math
 import statistics
-from collections.abc import Callable
 from dataclasses import replace
 
 import ignite.distributed as idist
@@ -15,15 +13,13 @@ from ignite_bench.devices import select_device
 from ignite_bench.doctor.section import Section
 from ignite_bench.environment import describe_rank
 from ignite_bench.handlers.ranks import from_all_ranks
-from ignite_bench.handlers.timers import DeviceTimer
+from ignite_bench.handlers.repeats import time_repeats
 from ignite_bench.records.config import RunConfig
 from ignite_bench.torch_state import torch_state
 
 MATRIX_SIDE = {"cpu": 1024, "cuda": 8192}
 MATRIX_TYPES = {"cpu": {"fp32": torch.float32}, "cuda": {"fp32": torch.float32, "fp16": torch.float16}}
 MESSAGE_KIB = {"cpu": (4, 1024, 32 * 1024), "cuda": (4, 1024, 32 * 1024, 512 * 1024)}
-REPEATS = 7
-SECONDS_PER_REPEAT = 0.1
 
 
 def qualify(config: RunConfig) -> list[Section]:
@@ -44,7 +40,7 @@ def _matrix_products(label: str, device: torch.device, names: list[str]) -> Sect
     row_sums = left.double() @ right.double().sum(1)
     is_right = from_all_ranks(torch.equal((left @ right).double().sum(1), row_sums))
     left, right = torch.randn(2, side, side, device=device).to(dtype)  # zeros would draw less power than training
-    seconds = from_all_ranks(_time(lambda: torch.mm(left, right), device))
+    seconds = from_all_ranks(time_repeats(lambda: torch.mm(left, right), device))
 
     rates = [2 * side**3 / statistics.median(samples) / 1e9 for samples in seconds]
     section = Section(f"Matrix products in {label}, {side} x {side}")
@@ -66,7 +62,7 @@ def _all_reduce(device: torch.device, names: list[str]) -> Section:
         is_right = torch.equal(message, pattern * ranks + ranks * (ranks - 1) // 2)
         wrong |= {rank for rank, ok in enumerate(from_all_ranks(is_right)) if not ok}
         message.zero_()  # or repeated sums would overflow
-        own = _time(lambda message=message: dist.all_reduce(message), device)  # type: ignore[misc]
+        own = time_repeats(lambda message=message: dist.all_reduce(message), device)  # type: ignore[misc]
         seconds = max(map(statistics.median, from_all_ranks(own)))
         rate = bus_bandwidth(kib * 1024, seconds, ranks) / 1e9
         size = f"{kib} KiB" if kib < 1024 else f"{kib // 1024} MiB"
@@ -83,19 +79,3 @@ def _all_reduce(device: torch.device, names: list[str]) -> Section:
 def bus_bandwidth(size_bytes: int, seconds: float, ranks: int) -> float:
     """As nccl-tests defines it: scaled by what each link must carry, so that it compares across numbers of ranks."""
     return size_bytes / seconds * 2 * (ranks - 1) / ranks
-
-
-def _time(action: Callable[[], object], device: torch.device) -> list[float]:
-    """Seconds per call, in several repeats that all ranks start together and make equally long."""
-
-    def mean_of(calls: int) -> float:
-        idist.barrier()
-        timer = DeviceTimer(device)
-        for _ in range(calls):
-            action()
-        timer.pause()
-        return timer.value() / calls
-
-    action()
-    calls = math.ceil(SECONDS_PER_REPEAT / max(from_all_ranks(mean_of(2))))
-    return [mean_of(calls) for _ in range(REPEATS)]

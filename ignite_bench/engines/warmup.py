@@ -1,10 +1,8 @@
 """Real train steps before the clock starts, whose effect on learning is then undone."""
 
-import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 import ignite.distributed as idist
 import torch
@@ -15,6 +13,7 @@ from ignite_bench.engines.training import quiet_engine
 from ignite_bench.handlers.metrics import EpochHistory
 from ignite_bench.handlers.timers import DeviceTimer, EpochTimer
 from ignite_bench.handlers.windows import LogWindows
+from ignite_bench.records.files import scratch_file
 from ignite_bench.torch_state import preserved_random_state
 
 SOLO_STEPS = 5
@@ -28,7 +27,7 @@ def warm_up(learner: Learner, loader: Loader, steps: int, device: torch.device) 
     engine = quiet_engine(learner.step)
     # These launch kernels of their own, which CUDA loads on first use.
     windows = LogWindows(EpochTimer(device).attach(engine)).attach(engine)
-    EpochHistory(windows, device).attach(engine)
+    EpochHistory(windows).attach(engine)
     with _undone(learner, loader, device):
         engine.run(loader, epoch_length=steps)
     stopwatch.pause()
@@ -49,7 +48,8 @@ def time_solo_steps(learner: Learner, loader: Loader, device: torch.device) -> l
 def _undone(learner: Learner, loader: Loader, device: torch.device) -> Iterator[None]:
     parts: tuple[Any, ...] = (learner.model, learner.optimizer, learner.precision)
     loader.epoch = 0  # not the images that will be timed, which would then come from the page cache
-    with _scratch_file() as snapshot, preserved_random_state(device):
+    # Neither on the device, which the model may only just fit, nor on the heap, whose peak it would raise.
+    with scratch_file() as snapshot, preserved_random_state(device):
         torch.save([part.state_dict() for part in parts], snapshot)
         yield
         snapshot.seek(0)
@@ -57,8 +57,3 @@ def _undone(learner: Learner, loader: Loader, device: torch.device) -> Iterator[
             part.load_state_dict(state)
     learner.sync.restart()
     loader.pipeline.settle()
-
-
-def _scratch_file() -> IO[bytes]:
-    """Neither on the device, which the model may only just fit, nor on the heap, whose peak it would raise."""
-    return os.fdopen(os.memfd_create("warm-up"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ignite_bench.records import errors
-from ignite_bench.records.errors import BenchError, RunError
+from ignite_bench.records.errors import BenchError, Interrupted, RunError, smaller_batch
 
 LOST_A_PEER = re.compile(
     r"Connection (closed|reset)|Timed out|timeout|Broken pipe|remote process exited|Failed to recv|pair closure"
@@ -37,10 +37,25 @@ class Failure:
         )
 
     @classmethod
-    def died(cls, rank: int, host: str, exit_code: int, may_have_timed_out: bool) -> "Failure":
+    def interrupted(cls, rank: int, host: str) -> "Failure":
+        return cls(rank=rank, host=host, message="Interrupted.", kind=Interrupted.__name__)
+
+    @classmethod
+    def died(
+        cls,
+        rank: int,
+        host: str,
+        exit_code: int,
+        may_have_timed_out: bool,
+        was_for_memory: bool = False,
+        batch_size: int | None = None,
+    ) -> "Failure":
         if exit_code >= 0:
             return cls(rank=rank, host=host, message=f"The process ended with code {exit_code} and no result.")
         message = f"The process was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})."
+        if -exit_code == signal.SIGKILL and was_for_memory:
+            message += f" The system ran out of memory. {smaller_batch(batch_size)}"
+            return cls(rank=rank, host=host, message=message, kind="OutOfMemory")
         if -exit_code == signal.SIGKILL:
             message += " The system does that when memory runs out; if so, lower --batch_size."
         # NCCL's watchdog aborts a rank that has waited too long, and also one whose own GPU has a fault.
@@ -54,8 +69,10 @@ def _is_from_the_backend(error: BaseException) -> bool:
     return type(error).__module__ == "torch.distributed" or re.search("gloo|NCCL", str(error)) is not None
 
 
-def blame(failures: Sequence[Failure], world_size: int, timeout: float) -> BenchError:
+def blame(failures: Sequence[Failure], world_size: int, timeout: float) -> BenchError | Interrupted:
     """`failures` is in the order in which they were reported."""
+    if any(failure.kind == Interrupted.__name__ for failure in failures):
+        return Interrupted()
     first = next((failure for failure in failures if not failure.was_waiting), failures[0])
     silent = sorted(set(range(world_size)) - {failure.rank for failure in failures})
     error: BenchError

@@ -30,6 +30,9 @@ class Placement:
         return self.ranks[0] == 0
 
 
+ONE_CHILD = Placement(world_size=1, ranks=range(1))
+
+
 def place(config: RunConfig, command: str = "run") -> tuple[RunConfig, Placement | None]:
     """The config with its backend and kind of device filled in. No placement means a run in this process."""
     placement = _from_torchrun(config) or _from_slurm(config)
@@ -66,9 +69,8 @@ def _resolve_backend(config: RunConfig, command: str) -> RunConfig:
         )
         asked = "--backend nccl" if backend == "nccl" else "--device cuda"
         cause = "--device cpu was given" if has_gpu else "PyTorch finds none"
-        raise DeviceError(
-            f"{asked} needs a GPU, and {cause}. The same on CPU ranks is:\n  {command_line(on_cpu, command)}"
-        )
+        line = command_line(on_cpu.given_options(), command)
+        raise DeviceError(f"{asked} needs a GPU, and {cause}. The same on CPU ranks is:\n  {line}")
     if not has_backend(backend):
         raise DeviceError(f"This PyTorch was built without {backend}. Install a build that has it.")
     return replace(config, backend=backend, device=device)

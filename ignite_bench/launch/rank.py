@@ -11,15 +11,17 @@ from datetime import timedelta
 import ignite.distributed as idist
 
 from ignite_bench.launch.failures import Failure
+from ignite_bench.launch.mailbox import Mailbox
+from ignite_bench.records.console import drop_unwritten
 
 TEAR_DOWN_SECONDS = 10
 
 
 def main(mailbox_descriptor: int) -> None:
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
-    with os.fdopen(mailbox_descriptor, "r+b") as mailbox:
-        mailbox.seek(0)
-        order = mailbox.read()
+    with os.fdopen(mailbox_descriptor, "r+b") as file:
+        mailbox = Mailbox.of_this_rank = Mailbox(file)
+        [order] = mailbox.messages()
         try:
             job, config = pickle.loads(order)
             if config.backend:
@@ -27,14 +29,14 @@ def main(mailbox_descriptor: int) -> None:
             outcome = job(config)
         except Exception as error:
             outcome = Failure.raised(int(os.environ["RANK"]), socket.gethostname(), error)
-        pickle.dump(outcome, mailbox)
+        mailbox.post(outcome)
     if not isinstance(outcome, Failure):
         # Tear-down can hang, and by now nothing depends on it.
         tear_down = threading.Thread(target=idist.finalize, daemon=True)
         tear_down.start()
         tear_down.join(TEAR_DOWN_SECONDS)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    drop_unwritten(sys.stdout)
+    drop_unwritten(sys.stderr)
     os._exit(0)
 
 

@@ -6,12 +6,10 @@ Even a rank that torchrun or srun started gets a child: only another process can
 import gc
 import math
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -20,7 +18,9 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
+from ignite_bench.handlers.memory import memory_kills
 from ignite_bench.launch.failures import Failure, blame
+from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.meeting import POLL_SECONDS, Meeting
 from ignite_bench.launch.placement import Placement
 from ignite_bench.records.config import RunConfig
@@ -39,14 +39,12 @@ BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from ignite_bench.launch.ra
 
 
 class RankProcess:
-    def __init__(self, order: bytes, config: RunConfig, rank: int, variables: dict[str, str]) -> None:
+    def __init__(self, mailbox: Mailbox, config: RunConfig, rank: int, variables: dict[str, str]) -> None:
         self.rank = rank
         self._first_possible_abort = time.monotonic() + (config.timeout or 0) if config.backend == "nccl" else math.inf
         self.outcome: Any = None
-        self._mailbox = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._mailbox.write(order)  # the rank reads this, and appends its outcome
-        self._outcome_start = self._mailbox.tell()
-        descriptor = self._mailbox.fileno()
+        self._memory_kills_before = memory_kills()
+        self._mailbox, descriptor = mailbox, mailbox.fileno()
         self._process = subprocess.Popen(
             [sys.executable, "-c", BOOTSTRAP, str(descriptor), *map(str, sys.path)],
             env=variables,
@@ -60,20 +58,25 @@ class RankProcess:
         if self.outcome is not None or (exit_code := self._process.poll()) is None:
             return False
         self._kill_group()
-        self._mailbox.seek(self._outcome_start)
-        try:
-            self.outcome = pickle.loads(self._mailbox.read())  # our own child wrote it, to a file with no name
-        except (EOFError, pickle.UnpicklingError):
+        self.outcome = self._mailbox.outcome()
+        if self.outcome is None:
             may_have_timed_out = time.monotonic() > self._first_possible_abort
-            self.outcome = Failure.died(self.rank, socket.gethostname(), exit_code, may_have_timed_out)
+            was_for_memory = memory_kills() > self._memory_kills_before
+            configs = [note.fields["config"] for note in self._mailbox.notes() if "config" in note.fields]
+            batch_size = configs[0]["batch_size"] if configs else None
+            self.outcome = Failure.died(
+                self.rank, socket.gethostname(), exit_code, may_have_timed_out, was_for_memory, batch_size
+            )
         return True
 
-    def close(self) -> None:
+    def kill(self) -> None:
         if self.outcome is None:
             self._kill_group()
+
+    def close(self) -> None:
+        self.kill()
         with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver does not even die
             self._process.communicate(timeout=GRACE_SECONDS)
-        self._mailbox.close()
 
     def _kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -81,9 +84,16 @@ class RankProcess:
 
 
 def supervise(
-    job: Callable[[RunConfig], T], config: RunConfig, placement: Placement, prepare: Callable[[], None] = lambda: None
+    job: Callable[[RunConfig], T],
+    config: RunConfig,
+    placement: Placement,
+    prepare: Callable[[], None] = lambda: None,
+    first_mailbox: Mailbox | None = None,
 ) -> T:
-    """Runs `job` on each of this node's ranks, once every node has done `prepare`, and gives the first's answer."""
+    """Runs `job` on each of this node's ranks, once every node has done `prepare`, and gives the first's answer.
+
+    That rank uses `first_mailbox`, in which the caller can read its notes afterwards, however it ends.
+    """
     timeout = config.timeout or DEFAULT_TIMEOUT
     if config.backend:
         config = config.with_defaults({"timeout": timeout})
@@ -102,13 +112,19 @@ def supervise(
         with meeting.sharing_refusals():
             prepare()
         meeting.wait_for_all()
-        processes = [
-            cleanup.enter_context(
-                closing(RankProcess(order, config, rank, _variables(config, placement, rank, meeting)))
-            )
-            for rank in placement.ranks
-        ]
-        answer: T = _watch(processes, meeting, placement.world_size, timeout)
+        processes: list[RankProcess] = []
+        for rank in placement.ranks:
+            mailbox = first_mailbox if first_mailbox and not processes else cleanup.enter_context(closing(Mailbox()))
+            mailbox.post(order)
+            variables = _variables(config, placement, rank, meeting)
+            processes.append(cleanup.enter_context(closing(RankProcess(mailbox, config, rank, variables))))
+        for process in processes:  # all at once, or the others would complain of the first one's end
+            cleanup.callback(process.kill)
+        try:
+            answer: T = _watch(processes, meeting, placement.world_size, timeout)
+        except KeyboardInterrupt:
+            meeting.post(Failure.interrupted(placement.ranks[0], socket.gethostname()))  # for the other nodes
+            raise
     return answer
 
 

@@ -1,7 +1,7 @@
 """Which convolutions are computed as matrix products, and by which method.
 
-On small maps most taps of a kernel meet only padding, and the library's convolution is slow, above all for the
-weight's gradient. A channels-last tensor already is a matrix with a row per pixel, so products need few copies.
+The library's convolution is slow, above all for the weight's gradient, and on small maps most taps of a kernel meet
+only padding. A channels-last tensor already is a matrix with a row per pixel, so products need few copies.
 """
 
 import torch
@@ -54,7 +54,7 @@ def lowered_conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, stride: P
         # The same matrix either way, but DDP warns unless the gradient comes back with the weight's exact strides.
         matrix = (weight if weight.stride(3) == 1 else taps).flatten(1)
         output = linear(pixels[:, :: stride[0], :: stride[1]].contiguous(), matrix)
-    elif full_precision_cpu and winograd.covers(height, width, kernel, stride, padding):
+    elif full_precision_cpu and winograd.covers(pixels, taps, stride, padding):
         output = winograd.winograd_conv(pixels, taps)
     elif max(height / stride[0], width / stride[1]) <= LARGEST_SIDE_BY_TAPS and max(stride) <= 2:
         output = tap_conv(pixels, taps, stride, padding)

@@ -1,25 +1,31 @@
-"""Winograd's method for 3x3 convolutions with stride 1 and padding 1 on small square maps.
+"""Winograd's method for 3x3 convolutions with stride 1 and padding 1.
 
-Fixed linear maps take the image and the kernel to a space where the convolution is one matrix product over the
-channels per point; a third maps back (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016).
-Per pair of channels, a 4x4 map needs 36 multiplications instead of 100, and a 2x2 map 9 instead of 16.
+Fixed linear maps take each tile of the image, and the kernel, to a space where the convolution is one matrix product
+over the channels per point; a third maps back (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks",
+2016). Per pair of channels, a tile of 4x4 needs 36 multiplications instead of 144, and a 2x2 map 9 instead of 16.
 """
 
-import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ignite_bench.models import tiles
 from ignite_bench.models.taps import Pair
+from ignite_bench.models.tiles import TILE, WINDOW
 
-TILE = 4
 # Evaluation points, besides infinity. Pairing 2 with -1/2 keeps the entries, and so the rounding error, small.
 POINTS = (0, 1, -1, 2, -0.5)
+# With fewer, the transforms cost more than they save.
+FEWEST_TILES = 32
+FEWEST_CHANNELS_FOR_TILES = 64
+ELEMENTS_PER_PART = 2**19  # of the batch, so that its transforms stay in the cache
+FEWEST_TILES_PER_PART = 256  # so that the products stay efficient
 
 
 class Transforms(NamedTuple):
-    """Each is (tiles, points, pixels). The output's is applied transposed; the kernel is a single tile."""
+    """Each is (points, pixels). The output's is applied transposed."""
 
     image: Tensor
     kernel: Tensor
@@ -30,20 +36,12 @@ def _two_pixels() -> Transforms:
     """Karatsuba's identity: y0 = w1 (x0 + x1) + (w2 - w1) x1 and y1 = w1 (x0 + x1) + (w0 - w1) x0."""
     image = torch.tensor([[1, 1], [0, 1], [1, 0]], dtype=torch.float64, device="cpu")
     kernel = image.new_tensor([[0, 1, 0], [0, -1, 1], [1, -1, 0]])
-    output = image.new_tensor([[1, 1, 0], [1, 0, 1]])
-    return Transforms(image[None], kernel[None], output.T[None])
+    return Transforms(image, kernel, image.new_tensor([[1, 1, 0], [1, 0, 1]]).T)
 
 
-def _tiled(side: int) -> Transforms:
-    """Toom-Cook on each tile of 4 outputs, which reads 6 pixels of the padded row."""
-    tiles, points = side // TILE, len(POINTS) + 1
-    interpolation = torch.linalg.inv(_evaluation(points)).T
-    image, output = interpolation.new_zeros(tiles, points, side + 2), interpolation.new_zeros(tiles, points, side)
-    for tile in range(tiles):
-        start = tile * TILE
-        image[tile, :, start : start + points] = interpolation
-        output[tile, :, start : start + TILE] = _evaluation(TILE)
-    return Transforms(image[:, :, 1:-1], _evaluation(3)[None], output)
+def _toom_cook(pixels: slice) -> Transforms:
+    """4 outputs from a window of 6, of which `pixels` are not padding."""
+    return Transforms(torch.linalg.inv(_evaluation(WINDOW)).T[:, pixels], _evaluation(3), _evaluation(TILE))
 
 
 def _evaluation(coefficients: int) -> Tensor:
@@ -56,11 +54,19 @@ def _on_both_axes(along_one: Transforms) -> Transforms:
     return Transforms(*(torch.kron(matrix.contiguous(), matrix.contiguous()) for matrix in along_one))
 
 
-TRANSFORMS_BY_SIDE = {2: _on_both_axes(_two_pixels()), 4: _on_both_axes(_tiled(4)), 8: _on_both_axes(_tiled(8))}
+FOR_WHOLE_MAPS = {(2, 2): _on_both_axes(_two_pixels()), (4, 4): _on_both_axes(_toom_cook(slice(1, -1)))}
+FOR_TILES = _on_both_axes(_toom_cook(slice(None)))
 
 
-def covers(height: int, width: int, kernel: tuple[int, ...], stride: Pair, padding: Pair) -> bool:
-    return kernel == (3, 3) and stride == padding == (1, 1) and height == width and width in TRANSFORMS_BY_SIDE
+def covers(pixels: Tensor, taps: Tensor, stride: Pair, padding: Pair) -> bool:
+    if taps.shape[1:3] != (3, 3) or not stride == padding == (1, 1):
+        return False
+    if len(pixels) * _tiles_per_image(pixels) < FEWEST_TILES:
+        return False
+    is_wide = min(len(taps), taps.shape[3]) >= FEWEST_CHANNELS_FOR_TILES
+    # torch.compile cannot trace sums into overlapping windows.
+    can_be_tiled = is_wide and min(pixels.shape[1:3]) > WINDOW and not torch.compiler.is_compiling()
+    return can_be_tiled or tuple(pixels.shape[1:3]) in FOR_WHOLE_MAPS
 
 
 def winograd_conv(pixels: Tensor, taps: Tensor) -> Tensor:
@@ -75,38 +81,44 @@ class _WinogradConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pixels: Tensor, taps: Tensor) -> Tensor:
         ctx.save_for_backward(pixels, taps)
-        image, kernel, output = _transforms_for(pixels)
-        return _from_points(output, _multiply(_to_points(image, pixels), _to_points(kernel, taps).mT))
+        (image, kernel, output), tiling = _method_for(pixels)
+        weights, result = _apply(kernel, tiles.WHOLE.cut(taps)), pixels.new_empty(*pixels.shape[:3], len(taps))
+        for part in _parts(pixels):
+            products = torch.bmm(_apply(image, tiling.cut_windows(pixels[part])), weights.mT)
+            tiling.join(_apply(output.T, products), result[part])
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         pixels, taps = ctx.saved_tensors
-        image, kernel, output = _transforms_for(pixels)
-        at_points = _to_points(output, gradient)
-        pixels_gradient = _from_points(image, _multiply(at_points, _to_points(kernel, taps)))
-        return pixels_gradient, _from_points(kernel, _multiply(at_points.mT, _to_points(image, pixels)))
+        (image, kernel, output), tiling = _method_for(pixels)
+        weights = _apply(kernel, tiles.WHOLE.cut(taps))
+        pixels_gradient, taps_gradient = pixels.new_empty(pixels.shape), taps.new_empty(taps.shape)
+        weights_gradient = torch.empty_like(weights)
+        for part in _parts(pixels):
+            at_points = _apply(output, tiling.cut(gradient[part]))
+            tiling.join_windows(_apply(image.T, torch.bmm(at_points, weights)), pixels_gradient[part])
+            windows = _apply(image, tiling.cut_windows(pixels[part]))
+            weights_gradient.baddbmm_(at_points.mT, windows, beta=int(part.start > 0))
+        tiles.WHOLE.join(_apply(kernel.T, weights_gradient), taps_gradient)
+        return pixels_gradient, taps_gradient
 
 
-def _transforms_for(pixels: Tensor) -> Transforms:
-    return Transforms(*(matrix.to(pixels.dtype) for matrix in TRANSFORMS_BY_SIDE[pixels.shape[1]]))
+def _method_for(pixels: Tensor) -> tuple[Transforms, tiles.Whole | tiles.Tiled]:
+    transforms = FOR_WHOLE_MAPS.get((pixels.shape[1], pixels.shape[2]), FOR_TILES)
+    converted = Transforms(*(matrix.to(pixels.dtype) for matrix in transforms))
+    return converted, tiles.TILED if transforms is FOR_TILES else tiles.WHOLE
 
 
-def _to_points(transform: Tensor, maps: Tensor) -> Tensor:
-    """From (n, side, side, channels) to (points, n * tiles, channels)."""
-    stacked = torch.bmm(transform.flatten(0, 1).expand(len(maps), -1, -1), maps.flatten(1, 2))
-    return stacked.view(-1, transform.shape[1], maps.shape[3]).transpose(0, 1)
+def _parts(pixels: Tensor) -> Iterator[slice]:
+    images = max(ELEMENTS_PER_PART // pixels[0].numel(), -(-FEWEST_TILES_PER_PART // _tiles_per_image(pixels)))
+    return (slice(start, start + images) for start in range(0, len(pixels), images))
 
 
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    """One matrix product per point, stored as `_from_points` reads it, so that no copy is needed."""
-    products = left.new_empty(left.shape[1], len(left), right.shape[2]).transpose(0, 1)
-    return products.baddbmm_(left, right, beta=0)
+def _tiles_per_image(pixels: Tensor) -> int:
+    return tiles.count(pixels.shape[1]) * tiles.count(pixels.shape[2])
 
 
-def _from_points(transform: Tensor, values: Tensor) -> Tensor:
-    """The transpose of `_to_points`."""
-    matrix, side, channels = transform.flatten(0, 1).T, math.isqrt(transform.shape[2]), values.shape[2]
-    stacked = values.transpose(0, 1).reshape(-1, matrix.shape[1], channels)
-    maps = torch.bmm(matrix.expand(len(stacked), -1, -1), stacked)
-    # Autograd refuses in-place work, such as a ReLU, on a view made inside a Function.
-    return maps.view(-1, side, side, channels).detach()
+def _apply(transform: Tensor, values: Tensor) -> Tensor:
+    """Along the first of three dimensions."""
+    return (transform @ values.flatten(1)).view(-1, *values.shape[1:])

@@ -63,10 +63,10 @@ class MasterWeights:
         if taken:
             torch._foreach_copy_(taken, gradients)
 
-    @torch.no_grad()
     def publish(self) -> None:
         if self._halves:
-            torch._foreach_copy_(self._halves, self._masters)
+            with torch.no_grad():
+                torch._foreach_copy_(self._halves, self._masters)
 
     def state_dict(self) -> list[Tensor]:
         return self._masters

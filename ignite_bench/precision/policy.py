@@ -1,7 +1,7 @@
 """What the train step needs from a precision. In fp32 and tf32 every part of it is idle."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ class Precision:
     def __init__(self, model: nn.Module, config: RunConfig, device: torch.device) -> None:
         spec = PRECISIONS[config.precision]
         half_type: torch.dtype | None = getattr(torch, spec.half_type) if spec.half_type else None
-        self._device_type = device.type
         self._autocast_type = None if spec.casts_model else half_type
+        self._autocast = partial(torch.autocast, device.type, half_type) if self._autocast_type else nullcontext
         self._input_type = half_type if spec.casts_model else None
         self._emulation = EmulatedHalf(half_type) if half_type and config.emulate else nullcontext()
         self._scaler = LossScaler(config.loss_scale, device)
@@ -41,8 +41,10 @@ class Precision:
         """Call it before the model is wrapped for gradient sync."""
 
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
-        with self._casting():
+        with self._autocast(), self._emulation:
             logits: Tensor = model(images.to(self._input_type) if self._input_type else images)
+        if self._autocast_type:  # if our caller is inside autocast too, the next step would get these weights again
+            torch.clear_autocast_cache()
         return logits
 
     def backward(self, loss: Tensor) -> None:
@@ -66,11 +68,3 @@ class Precision:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._scaler.load_state_dict(state["scaler"])
         self._masters.load_state_dict(state["master_weights"])
-
-    @contextmanager
-    def _casting(self) -> Iterator[None]:
-        autocast = torch.autocast(self._device_type, self._autocast_type) if self._autocast_type else nullcontext()
-        with autocast, self._emulation:
-            yield
-        if self._autocast_type:  # if our caller is inside autocast too, the next step would get these weights again
-            torch.clear_autocast_cache()

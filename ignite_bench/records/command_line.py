@@ -1,17 +1,19 @@
-"""The command that runs a config."""
+"""The command that runs a set of options."""
 
 import shlex
+from collections.abc import Mapping
+from typing import Any
 
-from ignite_bench.records.config import RunConfig
 
-
-def command_line(config: RunConfig, command: str = "run") -> str:
-    unset = RunConfig().to_dict()
-    options = {name: value for name, value in config.to_dict().items() if value != unset[name]}
+def command_line(options: Mapping[str, Any], command: str = "run") -> str:
+    rest = dict(options)
     words = ["python", "-m", "ignite_bench"]
-    words.append(options.pop("precision") if config.precision in ("fp32", "amp") else command)
-    if config.dataset_path and not config.dataset_path.startswith("-"):
-        words.append(options.pop("dataset_path"))
-    for name, value in options.items():
-        words.append(f"--{name}={str(value).lower() if isinstance(value, bool) else value}")
+    words.append(rest.pop("precision") if rest.get("precision") in ("fp32", "amp") else command)
+    if not str(rest.get("dataset_path", "-")).startswith("-"):
+        words.append(str(rest.pop("dataset_path")))
+    words += [f"--{name}={as_typed(value)}" for name, value in rest.items()]
     return shlex.join(words)
+
+
+def as_typed(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool | None) else str(value)

@@ -14,6 +14,7 @@ from ignite_bench.records.kinds import (
     LossScale,
     Model,
     Number,
+    Share,
     Switch,
     Text,
 )
@@ -81,6 +82,9 @@ class RunConfig:
     evaluate: str = option(
         "length", Choice(("end", "epoch", "none")), "When to measure accuracy; always outside the clock."
     )
+    target_accuracy: float | None = option(
+        "length", Share(), "Evaluate each epoch, stop at this test accuracy, and report the time that it took."
+    )
 
     optimizer: str = option("optimizer", Choice(("sgd", "adamw", "apex_sgd")), "apex_sgd is NVIDIA Apex's FusedSGD.")
     lr: float = option("optimizer", Number(), "The learning rate; 0.001 for adamw.")
@@ -116,12 +120,15 @@ class RunConfig:
     prefetch: bool = option(
         "speed", Switch(), "Keep photographs uint8 until they are on the device, and overlap the copy. Default: on."
     )
+    fast_crops: bool = option(
+        "speed", Switch(), "Decode a JPEG only down to its crop, and resize it with torch, within 1/255. Default: on."
+    )
     channels_last: bool = option("speed", Switch(), "Store images and weights with channels innermost. Default: on.")
     fused_optimizer: bool = option("speed", Switch(), "Update all weights in one kernel. Default: on.")
     lower_convs: bool = option(
         "speed",
         Switch(),
-        "Compute 1x1 convolutions and those on small maps as matrix products. Default: on for a CPU, off on CUDA.",
+        "Compute most 1x1 and 3x3 convolutions as matrix products. Default: on for a CPU, off on CUDA.",
     )
     retain_heap: bool = option(
         "speed", Switch(), "Keep freed memory for the next step, to save page faults. Default: on for a CPU with glibc."
@@ -169,8 +176,13 @@ class RunConfig:
     output: str | None = option(
         "output", Text("PATH"), "The result file. Default: a new file under runs/ (from Python, no file)."
     )
-    overwrite: bool = option("output", Switch(), "Replace the result file if it exists.", False)
+    overwrite: bool = option("output", Switch(), "Replace existing results, traces and checkpoints.", False)
     phases: bool = option("output", Switch(), "Time the phases of a step, at a small cost in throughput.")
+    diagnose: bool = option("output", Switch(), "After the run, find what limits its speed.", False)
+    trace: str | None = option("output", Text("PATH"), "After the run, write a torch.profiler trace of extra steps.")
+    tensorboard: str | None = option("output", Text("PATH"), "Log speed, loss and accuracy into this folder.")
+    checkpoint_dir: str | None = option("output", Text("PATH"), "Save the run into this folder after each epoch.")
+    resume: bool = option("output", Switch(), "Continue from --checkpoint_dir, or start afresh if it is empty.", False)
     log_every: int | None = option(
         "output", Integer(0), "Print step time, images/s and loss for every N steps. Default: 0, which prints none."
     )
@@ -195,6 +207,10 @@ class RunConfig:
             raise ConfigError(f"--recipe {self.recipe} reads no files. Leave out the path, or choose another recipe.")
         if (self.node_rank or 0) >= (self.nnodes or 1):
             raise ConfigError(f"--node_rank counts from 0, so {self.node_rank} needs a larger --nnodes.")
+        if self.target_accuracy and self.evaluate == "none":
+            raise ConfigError("--target_accuracy needs evaluation. Leave out --evaluate none.")
+        if self.resume and self.checkpoint_dir is None:
+            raise ConfigError("--resume needs the checkpoints' folder. Add --checkpoint_dir.")
 
     @property
     def chosen_recipe(self) -> Recipe:
@@ -229,8 +245,18 @@ class RunConfig:
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS} | {"model": self.model_name}
 
+    def given_options(self) -> dict[str, Any]:
+        """Those that are not left at their defaults."""
+        unset = RunConfig().to_dict()
+        return {name: value for name, value in self.to_dict().items() if value != unset[name]}
+
 
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(RunConfig)}
+
+
+def only_reports(name: str) -> bool:
+    """Whether an option leaves alone both what is learned and how long a step takes."""
+    return name in OPTIONS and OPTIONS[name].group == "output" and name != "phases"
 
 
 def parse_option(name: str, option: Option, value: object) -> object:
@@ -240,10 +266,10 @@ def parse_option(name: str, option: Option, value: object) -> object:
         raise ConfigError(f"--{name} {problem}") from None
 
 
-def find_option(name: str) -> Option:
-    if name not in OPTIONS:
+def find_option(name: str, options: Mapping[str, Option] = OPTIONS) -> Option:
+    if name not in options:
         # An abbreviation such as --batch or --epochs is part of the name, which difflib may not rank first.
-        wider = [known for known in OPTIONS if len(name) > 3 and name in known]
-        hint = did_you_mean(name, wider, "--") or did_you_mean(name, OPTIONS, "--")
+        wider = [known for known in options if len(name) > 3 and name in known]
+        hint = did_you_mean(name, wider, "--") or did_you_mean(name, options, "--")
         raise ConfigError(f"Unknown option --{name}.{hint} --help lists the options.")
-    return OPTIONS[name]
+    return options[name]

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ignite_bench.records.result import RunResult
 
+OUT_OF_MEMORY = re.compile("out of memory|can(no|')t allocate memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE)
+
 
 class BenchError(Exception):
     """Base of every error that ignite_bench raises on purpose."""
@@ -31,22 +33,45 @@ class ResultFileError(BenchError):
     """A result file cannot be read or written."""
 
 
+class CheckpointError(BenchError):
+    """A checkpoint is damaged, belongs to another run, or is in the way."""
+
+
 class RunError(BenchError):
     """The run started and did not end well. `result` holds what was measured, if anything."""
 
     exit_code = 1
+    status = "failed"  # of the result
 
     def __init__(self, message: str, result: "RunResult | None" = None) -> None:
         super().__init__(message)
         self.result = result
 
     @classmethod
-    def caused_by(cls, error: Exception) -> "RunError":
+    def caused_by(cls, error: Exception, batch_size: int | None = None) -> "RunError":
         cause = f"{type(error).__name__}: {str(error).strip()}"
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", cause):
-            return cls("The run ran out of memory. Lower --batch_size, or free the device.")
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause):
+            where = "GPU" if re.search("CUDA|CUBLAS|CUDNN", cause) else "host"
+            return OutOfMemory(f"The run ran out of memory on the {where}. {smaller_batch(batch_size)}")
         first_lines = "\n".join(cause.splitlines()[:3])
         return cls(f"The run failed with {first_lines}\n--debug shows where.")
+
+
+class OutOfMemory(RunError):
+    status = "out_of_memory"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM. Not a BenchError, so that `except Exception` lets it pass. `result` is as in RunError."""
+
+    exit_code = 130
+    result: "RunResult | None" = None
+
+
+def smaller_batch(batch_size: int | None) -> str:
+    if batch_size == 1:
+        return "The batch cannot be smaller; use a smaller --model or --image_size."
+    return f"Try --batch_size {batch_size // 2}." if batch_size else "Lower --batch_size."
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:

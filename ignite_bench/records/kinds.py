@@ -73,6 +73,17 @@ class Number:
 
 
 @dataclass(frozen=True)
+class Share:
+    placeholder = "0..1"
+
+    def parse(self, value: object) -> float:
+        share = Number(zero_allowed=False).parse(value)
+        if share > 1:
+            raise ValueError(f"must be at most 1, not {value}. For 75%, write 0.75.")
+        return share
+
+
+@dataclass(frozen=True)
 class LossScale:
     placeholder = "dynamic|X"
 

@@ -5,10 +5,12 @@ import math
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
 
+from ignite_bench.records.display import Displayable
 from ignite_bench.records.errors import ResultFileError
 from ignite_bench.records.files import write_atomically
+from ignite_bench.records.shape import RESULT_SHAPE, first_misfit
 
 SCHEMA_VERSION = 1
 
@@ -16,21 +18,29 @@ Record = dict[str, Any]
 
 
 @dataclass(kw_only=True, repr=False)
-class RunResult:
+class RunResult(Displayable):
     schema_version: int = SCHEMA_VERSION
     status: str
+    error: str | None = None
     started_at: str
+    run_id: str | None = None
+    process_id: str | None = None
+    restarts: list[Record] | None = None
+    sweep: Record | None = None
+    given_options: Record | None = None
     config: Record
     environment: Record
     dataset: Record
     world_size: int
     ranks: list[Record] = field(default_factory=list)
+    parameters: int | None = None
     emulated: bool
     warmup_seconds: float
     warnings: list[str]
     summary: Record
     metrics: dict[str, Record]
     phases: dict[str, float] | None = None
+    diagnosis: Record | None = None
     telemetry: list[Record] = field(default_factory=list)
     skipped_steps: int
     epochs: list[Record]
@@ -46,24 +56,18 @@ class RunResult:
 
     def to_dict(self) -> Record:
         """The content of the result file, with None for numbers that are not finite."""
-        content: Record = _strict(self._stored() | self.unknown_fields)
+        stored = {name: value for name in _STORED if (value := getattr(self, name)) is not None}
+        content: Record = _strict(stored | self.unknown_fields)
         return content
-
-    def _stored(self) -> Record:
-        return {name: value for name in _STORED_TYPES if (value := getattr(self, name)) is not None}
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         target = Path(path).expanduser()
-        write_atomically(target, json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n", overwrite)
+        text = json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
+        write_atomically(target, text.encode(), overwrite)
         self.path = target
 
 
-_STORED_TYPES: dict[str, Any] = {
-    declared.name: get_origin(declared.type) or declared.type
-    for declared in fields(RunResult)
-    if declared.name not in ("path", "unknown_fields")
-} | {"phases": dict}
-_OPTIONAL = ("ranks", "phases", "telemetry")
+_STORED = [declared.name for declared in fields(RunResult) if declared.name not in ("path", "unknown_fields")]
 
 
 def load(path: str | os.PathLike[str]) -> RunResult:
@@ -81,12 +85,9 @@ def load(path: str | os.PathLike[str]) -> RunResult:
         raise ResultFileError(f"{source} has no schema_version. Give a file that ignite_bench wrote.")
     if version > SCHEMA_VERSION:
         raise ResultFileError(f"{source} has format {version}, newer than {SCHEMA_VERSION}. Upgrade ignite_bench.")
-    for name, expected in _STORED_TYPES.items():
-        if name in _OPTIONAL and name not in content:
-            continue
-        if not isinstance(content.get(name), (int, float) if expected is float else expected):
-            raise ResultFileError(f"{source} is damaged: {name} is missing or wrong. Use an intact copy of the result.")
-    known = {name: content.pop(name) for name in _STORED_TYPES if name in content}
+    if misfit := first_misfit(content, RESULT_SHAPE):
+        raise ResultFileError(f"{source} is damaged: {misfit[1:]} is missing or wrong. Use an intact copy of it.")
+    known = {name: value for name in _STORED if (value := content.pop(name, None)) is not None}
     return RunResult(**known, path=source, unknown_fields=content)
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ignite_bench.layouts import in_memory_order
 from ignite_bench.precision.policy import Precision
 from ignite_bench.records.config import RunConfig
 
@@ -26,6 +28,13 @@ class Sync:
     def restart(self) -> None:
         """Forget the warm-up."""
 
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's, in tensors and plain values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it after warm-up."""
+
     @contextmanager
     def switched_off(self) -> Iterator[None]:
         yield
@@ -41,7 +50,7 @@ def average_over_ranks(tensors: Sequence[Tensor]) -> None:
     """In place, as one message."""
     if not tensors:
         return
-    views = [tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)) for tensor in tensors]
+    views = [in_memory_order(tensor) for tensor in tensors]
     message = torch.cat([view.reshape(-1) for view in views]).div_(dist.get_world_size())
     dist.all_reduce(message)
     parts = message.split([view.numel() for view in views])

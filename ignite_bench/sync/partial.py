@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -35,6 +36,12 @@ class PartialUpdate(Sync):
 
     def restart(self) -> None:
         self._steps = self._bytes = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "bytes": self._bytes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps, self._bytes = state["steps"], state["bytes"]
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:

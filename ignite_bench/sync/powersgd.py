@@ -1,5 +1,7 @@
 """Sending gradients as rank-1 factors, with DDP's PowerSGD hook (Vogels et al., 2019)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
@@ -14,6 +16,8 @@ from ignite_bench.torch_state import preserved_random_state
 
 # DDP rearranges its buckets in the first two steps, and the hook's memory is kept by bucket.
 UNCOMPRESSED_STEPS = 2
+COUNTERS = ("iter", "total_numel_after_compression")
+MEMORIES = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
 class PowerSGD(AllReduce):
@@ -25,6 +29,16 @@ class PowerSGD(AllReduce):
 
     def restart(self) -> None:
         self._start_afresh(step=UNCOMPRESSED_STEPS)
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {name: int(getattr(self._state, name)) for name in COUNTERS}
+        return counters | {name: getattr(self._state, name) for name in MEMORIES}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in COUNTERS:
+            setattr(self._state, name, state[name])
+        for name in MEMORIES:
+            setattr(self._state, name, {index: memory.to(self.module.device) for index, memory in state[name].items()})
 
     def after_update(self) -> None:
         # A factor that has become zero or not finite would stay so, and so would an overflow in the error memory.

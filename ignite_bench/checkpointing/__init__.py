@@ -1,0 +1,1 @@
+"""Saving a run after each epoch, and continuing it."""

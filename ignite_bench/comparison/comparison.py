@@ -1,0 +1,99 @@
+"""The object that `compare` and `sweep` return, and its text."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ignite_bench.analysis.summary import wrapped
+from ignite_bench.comparison import tables
+from ignite_bench.comparison.fairness import find_warnings
+from ignite_bench.comparison.gate import Check, check_not_slower
+from ignite_bench.comparison.rows import make_rows
+from ignite_bench.comparison.sides import Side
+from ignite_bench.comparison.tables import Table, printable
+from ignite_bench.comparison.verdict import fastest, verdict
+from ignite_bench.records.config import Option, parse_option
+from ignite_bench.records.display import Displayable
+from ignite_bench.records.kinds import Number
+from ignite_bench.records.result import Record, RunResult
+
+FAIL_IF_SLOWER = Option(
+    "compare", Number(below=100), "Exit 3 if the second is over X percent slower, and 4 if that cannot be told."
+)
+
+
+class Comparison(Displayable):
+    """`print` gives the command line's text. Repeats of a setting share a row, and the first row is the baseline."""
+
+    def __init__(self, sides: Sequence[Side]) -> None:
+        self.rows = make_rows(sides)
+
+    @property
+    def results(self) -> list[RunResult]:
+        return [run for row in self.rows for run in row.side.runs]
+
+    @cached_property
+    def verdict(self) -> str:
+        return printable(" ".join(verdict(self.rows)))
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        scaling = {row.side: row.scaling for row in self.rows if row.scaling}
+        found = find_warnings([row.side for row in self.rows], scaling)
+        return [printable(" ".join(warning.splitlines())) for warning in found]
+
+    @property
+    def fastest_command(self) -> str | None:
+        best = fastest(self.rows)
+        return best.command if best else None
+
+    def to_dicts(self) -> list[Record]:
+        """The table as plain values, a dict for each row."""
+        return [row.to_dict() for row in self.rows]
+
+    def check(self, fail_if_slower: float) -> Check:
+        """As on the command line: the answer's `exit_code` is 0, 3 or 4, and its `reasons` say why."""
+        percent = parse_option("fail_if_slower", FAIL_IF_SLOWER, fail_if_slower)
+        assert isinstance(percent, float)
+        return check_not_slower(self.rows, percent)
+
+    def title(self) -> str:
+        """What all rows have in common."""
+        known = [row.side.settings | row.side.machine for row in self.rows if row.side.typical.environment] or [{}]
+        parts = {"model": "{}", "precision": "{}", "batch_size": "batch {}", "dataset": "{} data", "hardware": "{}"}
+        shared = [
+            form.format(value)
+            for name, form in parts.items()
+            if (value := known[0].get(name)) and value != "synthetic" and all(f.get(name) == value for f in known)
+        ]
+        caveats = tables.shared_caveats(self.rows)
+        return printable((", ".join(shared) or "Comparison") + (f" [{', '.join(caveats)}]" if caveats else ""))
+
+    def differences(self) -> list[Table]:
+        settings = tables.differences_table(self.rows, lambda row: row.side.settings, "settings that differ")
+        machines = tables.differences_table(self.rows, lambda row: row.side.machine, "environment that differs")
+        return [table for table in (settings, machines) if table.rows]
+
+    def __str__(self) -> str:
+        blocks = [
+            self.title(),
+            _aligned(tables.figures_table(self.rows)),
+            *map(_aligned, self.differences()),
+            "\n".join(wrapped(f"Warning: {warning}") for warning in self.warnings),
+            wrapped(self.verdict),
+        ]
+        if len(self.rows) > 1 and (command := self.fastest_command):
+            emulation = ", emulation aside" if any(row.side.is_emulated for row in self.rows) else ""
+            blocks.append(f"The fastest setting{emulation}:\n  {printable(command)}")
+        return "\n\n".join(block for block in blocks if block)
+
+    __repr__ = __str__
+
+
+def _aligned(table: Table) -> str:
+    lines = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.rjust if name in table.numeric else str.ljust for name in table.header]
+    return "\n".join(
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)).rstrip()
+        for line in lines
+    )

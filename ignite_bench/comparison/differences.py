@@ -1,0 +1,41 @@
+"""What sets the sides apart, and the shortest names that say so."""
+
+from collections.abc import Sequence
+
+from ignite_bench.comparison.sides import Side
+from ignite_bench.records.command_line import as_typed
+from ignite_bench.records.result import Record
+
+# Most of the other options follow from these.
+TELLING = ("model", "precision", "stock", "recipe", "dataset", "ranks", "batch_size", "hardware", "torch", "driver")
+ALWAYS_NAMED = ("model", "precision", "hardware")
+SELF_EXPLAINING = (*ALWAYS_NAMED, "recipe", "dataset", "source")
+
+
+def differing(records: Sequence[Record]) -> list[str]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return [name for name in names if len({record.get(name) for record in records}) > 1]
+
+
+def labels(sides: Sequence[Side]) -> list[str]:
+    swept = [side.swept for side in sides]
+    facts = [side.settings | side.machine | side.swept | {"source": side.source} for side in sides]
+    chosen = differing(swept) if all(swept) else []
+    known = [fact for fact, side in zip(facts, sides, strict=True) if side.typical.environment]
+    varied = differing(known)
+    for name in dict.fromkeys([*(name for name in TELLING if name in varied), *varied]):
+        if name not in chosen and (name in ALWAYS_NAMED or _kinds(known, [*chosen, name]) > _kinds(known, chosen)):
+            chosen.append(name)
+    chosen = chosen or ["model", "precision"]
+    named = [", ".join(_words(name, fact.get(name)) for name in chosen) for fact in facts]
+    if len(set(named)) == len(named):
+        return named
+    return [f"{label} (row {number})" for number, label in enumerate(named, 1)]
+
+
+def _kinds(facts: Sequence[Record], names: Sequence[str]) -> int:
+    return len({tuple(fact.get(name) for name in names) for fact in facts})
+
+
+def _words(name: str, value: object) -> str:
+    return str(value or "unnamed") if name in SELF_EXPLAINING else f"{name}={as_typed(value)}"

@@ -1,0 +1,137 @@
+"""Why a comparison may mislead. Each check gives the end of a sentence about one side, or nothing."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from ignite_bench.comparison.intervals import spread
+from ignite_bench.comparison.scaling import Scaling, shares_cores
+from ignite_bench.comparison.sides import CUT_SHORT, Side, baseline_of
+from ignite_bench.records.precisions import PRECISIONS
+from ignite_bench.records.result import RunResult
+
+NOISY = 0.05  # standard deviation between repeats
+NOISY_STEPS = 0.25  # interquartile range over the median
+DRIFT = 0.15  # between a run's first and last third
+SHORT_SECONDS = 2
+SHORT_STEPS = 5
+FEWEST_STEPS_FOR_A_TREND = 12
+MOST_ROWS_NAMED = 8
+
+WORKLOAD = {
+    "data": "other data",
+    "model": "another model",
+    "parameters": "another number of parameters",
+    "image_size": "another image size",
+    "num_classes": "another number of classes",
+    "recipe": "another recipe",
+    "batch_size": "another batch size",
+}
+LENGTH = ("max_epochs", "epoch_length", "max_time")
+
+
+def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[str]:
+    """Each is said once, with the numbers of the rows that it applies to."""
+    rows: dict[str, list[int]] = {}
+    baseline = baseline_of(sides)
+    has_tf32_side = any(side.settings["precision"] == "tf32" and side.speeds for side in sides)
+    for number, side in enumerate(sides, 1):
+        found = [*_unfinished(side)]
+        if side.speeds:
+            found += [*_unlike(side, baseline, scaling.get(side)), *_unsteady(side), *_not_repeats(side)]
+            found += _emulated(side) + _sharing(side, side in scaling)
+            found += [] if has_tf32_side else _flatters_amp(side, baseline)
+        found += [text for run in side.runs for text in run.warnings if " is emulated: " not in text]
+        for text in dict.fromkeys(found):
+            rows.setdefault(text, []).append(number)
+    return [f"{row_words(numbers, len(sides))}{text}" for text, numbers in rows.items()]
+
+
+def row_words(numbers: Sequence[int], total: int) -> str:
+    if len(numbers) == total:
+        return "All rows: " if total > 1 else ""
+    more = f" and {len(numbers) - MOST_ROWS_NAMED} more" if len(numbers) > MOST_ROWS_NAMED else ""
+    return f"Row{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers[:MOST_ROWS_NAMED]))}{more}: "
+
+
+def _unfinished(side: Side) -> Iterator[str]:
+    for run in side.runs:
+        if run.status in CUT_SHORT and any(run is timed for timed in side.timed):
+            yield f"The figures are from an unfinished run ({run.status})."
+        elif run.status != "completed":
+            yield f"A run is left out, with the status {run.status}. {run.error or ''}".strip()
+    if side.missing_repeats:
+        yield "Some of the sweep's repeats are missing. Its command, without --overwrite, continues it."
+
+
+def _unlike(side: Side, baseline: Side, scaling: Scaling | None) -> Iterator[str]:
+    if side is baseline or not baseline.speeds:
+        return
+    if side.settings.get("own_engine") or baseline.settings.get("own_engine"):
+        yield "A result from your own Engine does not record its data or settings. Check that the work is the same."
+    differs = [name for name, value in side.settings.items() if value != baseline.settings.get(name)]
+    known = [name for name in differs if None not in (side.settings[name], baseline.settings.get(name))]
+    if (
+        scaling
+        and scaling.kind == "strong"
+        and side.settings["global_batch_size"] == baseline.settings["global_batch_size"]
+    ):
+        known = [name for name in known if name != "batch_size"]
+    if unlike := [words for name, words in WORKLOAD.items() if name in known]:
+        yield f"Not the same work as the baseline, so not a fair speed-up: {', '.join(unlike)}."
+    if lengths := [name for name in LENGTH if name in differs and not baseline.settings.get("own_engine")]:
+        yield f"Another length than the baseline ({', '.join(lengths)}), so epoch time or accuracy may not compare."
+    if "phases" in known:
+        yield "--phases differs from the baseline, and it costs a little time."
+
+
+def _emulated(side: Side) -> list[str]:
+    return ["The precision is emulated: its accuracy is real, but its speed says nothing about AMP."] * side.is_emulated
+
+
+def _sharing(side: Side, scales: bool) -> list[str]:
+    text = "The ranks share one machine's cores, so efficiency shows the cost of splitting them, not of more devices."
+    return [text] * (scales and shares_cores(side))
+
+
+def _flatters_amp(side: Side, baseline: Side) -> list[str]:
+    precisions = [PRECISIONS.get(each.settings["precision"]) for each in (side, baseline)]
+    if not all(precisions) or sum(bool(spec and spec.half_type) for spec in precisions) != 1:
+        return []
+    full = baseline if precisions[0] and precisions[0].half_type else side
+    major = str((full.typical.environment.get("devices") or [{}])[0].get("capability")).partition(".")[0]
+    text = "AMP is set against fp32 alone, on a GPU with TF32, which flatters AMP. Add --precision tf32 as a side."
+    return [text] * (major.isdecimal() and len(major) < 4 and int(major) >= 8)
+
+
+def _unsteady(side: Side) -> Iterator[str]:
+    if (between := spread(side.speeds)) > NOISY:
+        yield f"Noisy: repeats vary by over {NOISY:.0%}. Stop other work on the machine, or run longer."
+    elif between == 0 and len(side.speeds) > 1:
+        yield "The repeats have exactly the same speed, so they are probably copies of one run."
+    runs = [run for run in side.timed if run.step_seconds]
+    if any(sum(run.step_seconds) < SHORT_SECONDS or len(run.step_seconds) < SHORT_STEPS for run in runs):
+        yield f"Very short: under {SHORT_SECONDS} s or {SHORT_STEPS} steps were measured. Run longer."
+    long_runs = [run for run in runs if len(run.step_seconds) >= FEWEST_STEPS_FOR_A_TREND]
+    if 2 * sum(map(_drifts, long_runs)) >= len(long_runs) > 0:
+        yield f"Drifting: step time moves by over {DRIFT:.0%} within a run. Check cooling, and --warmup_steps."
+    elif 2 * sum(map(_jitters, long_runs)) >= len(long_runs) > 0:
+        yield "Noisy: step times vary widely within a run. Look for other work, or try --diagnose."
+
+
+def _drifts(run: RunResult) -> bool:
+    third = len(run.step_seconds) // 3
+    first, last = statistics.median(run.step_seconds[:third]), statistics.median(run.step_seconds[-third:])
+    return max(first, last) > (1 + DRIFT) * min(first, last)
+
+
+def _jitters(run: RunResult) -> bool:
+    low, median, high = statistics.quantiles(run.step_seconds, n=4)
+    return high - low > NOISY_STEPS * median
+
+
+def _not_repeats(side: Side) -> Iterator[str]:
+    processes = [run.process_id for run in side.timed if run.process_id]
+    if len(set(processes)) < len(processes):
+        yield "Some repeats ran in one process, so the interval may be too narrow. `sweep` starts a fresh one for each."
+    if len(side.timed) > 1 and side.settings.get("own_engine") and not side.settings["model"]:
+        yield "Results from unnamed Engines are taken as repeats. If they are not, name each with attach(model=...)."

@@ -1,0 +1,54 @@
+"""How much of the ideal gain more ranks bring."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from ignite_bench.comparison.intervals import Estimate, ratio
+from ignite_bench.comparison.sides import Side
+
+FOLLOW_THE_RANKS = {"ranks", "nproc_per_node", "nnodes", "backend", "device", "threads", "num_workers"}
+BATCHES = {"weak": "global_batch_size", "strong": "batch_size"}  # the one that changes with the ranks
+
+
+@dataclass(frozen=True)
+class Scaling:
+    kind: str
+    base: Side  # with the fewest ranks
+    efficiency: Estimate
+
+
+def find_scaling(sides: Sequence[Side]) -> dict[Side, Scaling]:
+    families: dict[object, list[Side]] = {}
+    timed = [side for side in sides if side.speeds and side.settings["global_batch_size"]]
+    for side, kind in product(timed, BATCHES):
+        families.setdefault(_family(side, kind), []).append(side)
+    found: dict[Side, Scaling] = {}
+    for side in timed:
+        is_total_given = "global_batch_size" in (side.typical.given_options or {})
+        for kind in ("strong", "weak") if is_total_given else ("weak", "strong"):
+            if fewer := [other for other in families[_family(side, kind)] if ranks(other) < ranks(side)]:
+                base = min([other for other in fewer if other.argument == side.argument] or fewer, key=ranks)
+                found[side] = Scaling(kind, base, ratio(side.speeds, base.speeds).times(ranks(base) / ranks(side)))
+                break
+    return found
+
+
+def ranks(side: Side) -> int:
+    return side.typical.world_size
+
+
+def shares_cores(side: Side) -> bool:
+    """CPU ranks on one host, which divide what a single rank would have had to itself."""
+    per_host = Counter(rank["host"] for rank in side.typical.ranks)
+    return side.settings["device"] == "cpu" and max(per_host.values(), default=1) > 1
+
+
+def _family(side: Side, kind: str) -> object:
+    settings = side.settings | {"sync": side.settings["sync"] or "allreduce"}
+    same = frozenset(
+        (name, value) for name, value in settings.items() if name not in FOLLOW_THE_RANKS | {BATCHES[kind]}
+    )
+    chosen = tuple(side.swept.get(name) for name in ("threads", "num_workers", "device"))
+    return kind, same, chosen, *(side.machine.get(name) for name in ("hardware", "driver", "torch"))

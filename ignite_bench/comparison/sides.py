@@ -1,0 +1,153 @@
+"""A side of a comparison: the repeats of one setting on one kind of machine."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from ignite_bench.analysis.summary import caveats_of
+from ignite_bench.records.command_line import command_line
+from ignite_bench.records.config import OPTIONS, RunConfig, only_reports
+from ignite_bench.records.kinds import FROM_PYTHON
+from ignite_bench.records.result import Record, RunResult
+
+# Repeats may differ in these. The data is told by its fingerprint.
+INCIDENTAL = {"seed", "dataset_path", "node_rank", "master_addr", "master_port", "timeout"}
+INCIDENTAL |= {"platform", "CUDA_VISIBLE_DEVICES"}
+CUT_SHORT = ("interrupted", "running")
+_UNSET = RunConfig().to_dict()
+_BEFORE_THEY_EXISTED = {"fast_crops": False}
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    source: str  # the folder or file, where that is what sets it apart
+    argument: int  # which of the things given to `compare` it came from
+    is_folder: bool
+    runs: list[RunResult]
+
+    @cached_property
+    def timed(self) -> list[RunResult]:
+        """The runs whose speed counts: those that completed, or failing that those that were cut short."""
+        with_speed = [run for run in self.runs if run.summary.get("samples_per_second")]
+        completed = [run for run in with_speed if run.status == "completed"]
+        return completed or [run for run in with_speed if run.status in CUT_SHORT]
+
+    @cached_property
+    def typical(self) -> RunResult:
+        """A run that failed early knows neither its machine nor its resolved options."""
+        return next((run for run in (*self.timed, *self.runs) if run.environment), self.runs[0])
+
+    @cached_property
+    def speeds(self) -> list[float]:
+        return [run.summary["samples_per_second"] for run in self.timed]
+
+    @cached_property
+    def settings(self) -> Record:
+        return settings_of(self.typical)
+
+    @property
+    def swept(self) -> Record:
+        """The values that its sweep gave it; empty if it is from none."""
+        return dict(self.typical.sweep["setting"]) if self.typical.sweep else {}
+
+    @cached_property
+    def machine(self) -> Record:
+        return machine_of(self.typical)
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        return list(dict.fromkeys(caveat for run in self.timed for caveat in caveats_of(run)))
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.typical.emulated
+
+    @property
+    def is_completed(self) -> bool:
+        return all(run.status == "completed" for run in self.runs) and bool(self.speeds)
+
+    @property
+    def missing_repeats(self) -> int:
+        """Of a sweep's folder that was not finished."""
+        planned = max((int(run.sweep["repeats"]) for run in self.runs if run.sweep and self.is_folder), default=0)
+        return max(planned - len(self.runs), 0)
+
+    @property
+    def mishaps(self) -> list[str]:
+        counts = Counter(run.status for run in self.runs if run.status != "completed")
+        return [status if n == len(self.runs) else f"{n} {status}" for status, n in counts.items()]
+
+    def summaries(self, name: str) -> list[float]:
+        return [value for run in self.timed if (value := run.summary.get(name)) is not None]
+
+    @cached_property
+    def accuracies(self) -> dict[object, float]:
+        """By seed: two runs with one seed are no two samples of the accuracy."""
+        by_seed: dict[object, list[float]] = {}
+        for run in self.timed:
+            if (accuracy := run.metrics.get("test", {}).get("accuracy")) is not None:
+                by_seed.setdefault(run.config.get("seed"), []).append(accuracy)
+        return {seed: fmean(values) for seed, values in by_seed.items()}
+
+
+def settings_of(run: RunResult) -> Record:
+    """Every option of this release is in it, so that results of an earlier one still match."""
+    options = _UNSET | _BEFORE_THEY_EXISTED | run.config
+    settings = {name: value for name, value in options.items() if name not in INCIDENTAL and not only_reports(name)}
+    if str(settings["model"]).startswith(FROM_PYTHON):  # many functions have the same name
+        settings["parameters"] = run.parameters
+    return settings | {"ranks": run.world_size, "data": run.dataset.get("fingerprint")}
+
+
+def machine_of(run: RunResult) -> Record:
+    environment = run.environment
+    names = dict.fromkeys(device["name"] for device in environment.get("devices") or [])
+    return {
+        "hardware": " and ".join(names) or None,
+        **{name: _as_text(environment.get(name)) for name in ("driver", "cpu", "cores", "platform")},
+        **(environment.get("versions") or {}),
+        **{name: _as_text(environment.get(name)) for name in ("tf32", "deterministic_algorithms")},
+        "cudnn_flags": _as_text(environment.get("cudnn")),
+        **(environment.get("variables") or {}),
+    }
+
+
+def baseline_of(sides: Sequence[Side]) -> Side:
+    """The first, unless it has no valid speed."""
+    return next((side for side in sides if side.speeds), sides[0])
+
+
+def repeat_command(run: RunResult, with_seed: bool = True) -> str | None:
+    """As it was typed, less what only reports. A result that does not store that gets every resolved option."""
+    if run.config.get("own_engine"):
+        return None
+    options = run.config if run.given_options is None else run.given_options
+    kept = {name: value for name, value in options.items() if name in OPTIONS and value is not _UNSET[name]}
+    return command_line({n: v for n, v in kept.items() if not only_reports(n) and (with_seed or n != "seed")})
+
+
+def group(runs: Iterable[RunResult], source: str, argument: int, is_folder: bool) -> list[Side]:
+    by_setting: dict[Hashable, list[RunResult]] = {}
+    for run in runs:
+        setting = (run.sweep["id"], run.sweep["position"]) if run.sweep else frozenset(settings_of(run).items())
+        by_setting.setdefault(setting, []).append(run)
+    return [Side(source, argument, is_folder, same) for alike in by_setting.values() for same in _by_machine(alike)]
+
+
+def _by_machine(runs: list[RunResult]) -> Iterable[list[RunResult]]:
+    """A run that failed before it knew its machine joins the first that did."""
+    first = next((run for run in runs if run.environment), runs[0])
+    groups: dict[Hashable, list[RunResult]] = {}
+    for run in runs:
+        known = run if run.environment else first
+        machine = frozenset(item for item in machine_of(known).items() if item[0] not in INCIDENTAL)
+        groups.setdefault((machine, known.dataset.get("fingerprint")), []).append(run)
+    return groups.values()
+
+
+def _as_text(value: object) -> str | None:
+    if isinstance(value, dict):
+        return ", ".join(str(name) for name, is_on in value.items() if is_on) or "off"
+    return None if value is None else str(value)

@@ -1,0 +1,85 @@
+"""From the files, folders and objects that the user names to sides."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.sides import Side, group, settings_of
+from ignite_bench.records.errors import ConfigError, ResultFileError
+from ignite_bench.records.result import RunResult, load
+
+Source: TypeAlias = "RunResult | Comparison | str | os.PathLike[str] | Iterable[Source]"
+
+
+class _Pool(NamedTuple):
+    runs: list[RunResult]
+    source: str
+    argument: int
+    is_folder: bool
+
+
+def gather(sources: Sequence[Source]) -> list[Side]:
+    """Single results are pooled into repeats. A folder or list stays apart, as does each of exactly two arguments.
+
+    That lets the same setting be compared before and after a change that results cannot show.
+    """
+    pools: dict[int | None, _Pool] = {}
+    for number, source in enumerate(sources):
+        is_pooled = len(sources) != 2 and _is_single(source)
+        path = source.path if isinstance(source, RunResult) else source if _is_path(source) else None
+        new = _Pool([], "" if is_pooled else str(path or ""), number, _is_path(source) and not _is_single(source))
+        pools.setdefault(None if is_pooled else number, new).runs.extend(_results_in(source))
+    if not pools or not all(pool.runs for pool in pools.values()):
+        raise ConfigError("There is nothing to compare. Give result files, or folders that hold them.")
+    return [side for p in pools.values() for side in group(_each_once(p.runs), p.source, p.argument, p.is_folder)]
+
+
+def results_in_folder(folder: Path) -> list[RunResult]:
+    """A sweep's in the order of its settings; others by name, which by default is by time."""
+    try:
+        paths = sorted(path for path in folder.iterdir() if path.suffix == ".json" and not path.name.startswith("."))
+    except OSError as error:
+        raise ResultFileError(f"Cannot read {folder}: {error.strerror}. Check the path.") from error
+    return sorted(map(load, paths), key=lambda run: (run.sweep["position"], run.sweep["repeat"]) if run.sweep else ())
+
+
+def _is_path(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _is_single(source: Source) -> bool:
+    return isinstance(source, RunResult) or (_is_path(source) and not _folder(source))
+
+
+def _folder(source: Source) -> Path | None:
+    path = os.path.expanduser(source)  # type: ignore[arg-type] # noqa: PTH111 (these two never raise)
+    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
+
+
+def _results_in(source: Source) -> list[RunResult]:
+    if isinstance(source, RunResult):
+        return [source]
+    if isinstance(source, Comparison):
+        return source.results
+    if isinstance(source, str | os.PathLike):
+        if (folder := _folder(source)) is None:
+            return [load(source)]
+        if not (results := results_in_folder(folder)):
+            raise ResultFileError(f"{folder} holds no .json file. Give the folder that the results are directly in.")
+        return results
+    if not isinstance(source, Iterable):
+        raise ConfigError(f"Cannot compare a {type(source).__name__}. Give results, files or folders.")
+    return [run for member in source for run in _results_in(member)]
+
+
+def _each_once(runs: list[RunResult]) -> list[RunResult]:
+    """A copy is no repeat, and of a run that was resumed only the furthest state counts."""
+    resumed = {run.run_id for run in runs if run.restarts}
+    kept: dict[object, RunResult] = {}
+    for run in runs:
+        content = run.started_at, run.status, run.summary.get("samples_per_second"), *settings_of(run).items()
+        identity = run.run_id if run.run_id in resumed else (run.run_id, *content)
+        kept[identity] = max(kept.get(identity, run), run, key=lambda r: (len(r.step_seconds), r.status == "completed"))
+    return list(kept.values())

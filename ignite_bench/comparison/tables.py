@@ -1,0 +1,92 @@
+"""A comparison's tables as cells of plain text, which each format then lays out and escapes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from ignite_bench.analysis import units
+from ignite_bench.comparison.differences import differing
+from ignite_bench.comparison.rows import NO_DIFFERENCE, Row
+from ignite_bench.records.command_line import as_typed
+from ignite_bench.records.result import Record
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    numeric: frozenset[str] = frozenset()  # the columns to align on the right
+
+
+def printable(text: object) -> str:
+    """Names come from files and users, and may hold line breaks, terminal codes or broken Unicode."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def shared_caveats(rows: Sequence[Row]) -> list[str]:
+    timed = [row.side.caveats for row in rows if row.speed]
+    return [caveat for caveat in timed[0] if all(caveat in caveats for caveats in timed)] if timed else []
+
+
+def figures_table(rows: Sequence[Row]) -> Table:
+    shared = shared_caveats(rows)
+    columns: dict[str, Callable[[Row], object]] = {
+        "#": lambda row: row.number,
+        "setting": lambda row: row.label,
+        "runs": lambda row: str(len(row.side.timed)),
+        "epoch time": lambda row: row.epoch_seconds and units.duration(row.epoch_seconds),
+        "images/s": lambda row: row.speed and units.rate(row.speed.value).partition(" ")[0],
+        "speed-up (95%)": lambda row: _speed_up(row) if len(rows) > 1 else None,
+        "scaling efficiency": lambda row: row.scaling and f"{row.scaling.kind} {row.scaling.efficiency.format('.0%')}",
+        "peak memory": lambda row: row.peak_memory_bytes and units.memory(row.peak_memory_bytes),
+        "accuracy": lambda row: None if row.accuracy is None else f"{row.accuracy:.1%}",
+        "change, points (95%)": lambda row: row.accuracy_change and row.accuracy_change.times(100).format("+.1f"),
+        "time to accuracy": _time_to_accuracy,
+        "notes": lambda row: _notes(row, shared),
+    }
+    cells = {name: [printable(cell(row) or "") for row in rows] for name, cell in columns.items()}
+    filled = {name: column for name, column in cells.items() if any(column)}
+    lines = [list(line) for line in zip(*filled.values(), strict=True)]
+    return Table(list(filled), lines, frozenset(filled) - {"setting", "notes"})
+
+
+def differences_table(rows: Sequence[Row], facts: Callable[[Row], Record], title: str) -> Table:
+    """A line for each fact that differs: its values, each with the rows that have it."""
+    known = [row for row in rows if row.side.typical.environment]
+    lines = []
+    for name in differing([facts(row) for row in known]):
+        holders: dict[str, list[str]] = {}
+        for row in known:
+            holders.setdefault(as_typed(facts(row).get(name)), []).append(str(row.number))
+        values = "; ".join(f"{value} ({', '.join(numbers)})" for value, numbers in holders.items())
+        lines.append([printable(name), printable(values)])
+    return Table([title, "value (rows)"], lines)
+
+
+def shared_table(rows: Sequence[Row], facts: Callable[[Row], Record], title: str) -> Table:
+    known = [facts(row) for row in rows if row.side.typical.environment] or [{}]
+    varied = differing(known)
+    same = {name: value for name, value in known[0].items() if name not in varied and value is not None}
+    return Table([title, "value"], [[printable(name), printable(as_typed(value))] for name, value in same.items()])
+
+
+def _speed_up(row: Row) -> str | None:
+    if row.is_baseline:
+        return "baseline"
+    return row.speed_up.format(".2f") if row.speed_up else None
+
+
+def _time_to_accuracy(row: Row) -> str | None:
+    if not row.side.settings["target_accuracy"] or not row.speed:
+        return None
+    reached, runs = row.side.summaries("seconds_to_accuracy"), len(row.side.timed)
+    if len(reached) == runs:
+        return units.duration(fmean(reached))
+    return f"not reached in {runs - len(reached)} of {runs}" if reached else "not reached"
+
+
+def _notes(row: Row, shared: Sequence[str]) -> str:
+    notes = [*row.side.mishaps, *(caveat for caveat in row.side.caveats if caveat not in shared)]
+    if row.speed_up and row.speed_up.excludes(1) is False:
+        notes.append(NO_DIFFERENCE)
+    return ", ".join(notes)

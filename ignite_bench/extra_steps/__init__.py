@@ -1,0 +1,1 @@
+"""Steps that follow the run, outside the clock, to explain its speed."""

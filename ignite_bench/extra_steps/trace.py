@@ -1,0 +1,44 @@
+"""--trace: a few steps under torch.profiler, for Perfetto or chrome://tracing."""
+
+import gzip
+import tempfile
+from pathlib import Path
+
+import ignite.distributed as idist
+import torch
+from ignite.engine import Events
+from torch.profiler import ProfilerActivity, profile, schedule
+
+from ignite_bench.data.loader import Loader
+from ignite_bench.engines.learner import Learner
+from ignite_bench.engines.training import quiet_engine
+from ignite_bench.records.config import RunConfig
+from ignite_bench.records.errors import ResultFileError
+from ignite_bench.records.files import write_atomically
+
+TRACED_STEPS = 3
+
+
+def write_trace(learner: Learner, loader: Loader, config: RunConfig, device: torch.device) -> list[str]:
+    """Every rank must take the steps, and rank 0 traces them. Returns warnings."""
+    engine = quiet_engine(learner.step)
+    steps = 1 + TRACED_STEPS  # the first warms the profiler up
+    loader.pipeline.settle()
+    if idist.get_rank() > 0:
+        engine.run(loader, epoch_length=steps)
+        return []
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
+    timetable = schedule(wait=0, warmup=1, active=TRACED_STEPS, repeat=1)
+    with profile(activities=activities, schedule=timetable, record_shapes=True, acc_events=True) as profiler:
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: profiler.step())
+        engine.run(loader, epoch_length=steps)
+    path = Path(str(config.trace)).expanduser()
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            profiler.export_chrome_trace(f"{scratch}/trace.json")
+            content = Path(scratch, "trace.json").read_bytes()
+        packed = gzip.compress(content) if path.suffix == ".gz" else content
+        write_atomically(path, packed, config.overwrite or config.resume, "trace")
+    except (OSError, ResultFileError) as error:
+        return [f"The trace was not written. {error}"]
+    return []

@@ -1,0 +1,41 @@
+"""A file with no name, through which a rank gets its order and answers. What it has posted outlives it."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import IO, Any
+
+from ignite_bench.analysis.draft import Note
+from ignite_bench.records.files import scratch_file
+
+
+class Mailbox:
+    of_this_rank: "Mailbox"
+
+    def __init__(self, file: IO[bytes] | None = None) -> None:
+        self._file = file or scratch_file()
+
+    def post(self, message: object) -> None:
+        pickle.dump(message, self._file)
+        self._file.flush()
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def notes(self) -> Iterator[Note]:
+        return (message for message in self.messages() if isinstance(message, Note))
+
+    def outcome(self) -> Any:
+        """What follows the order and the notes; None if the rank did not get that far."""
+        return next((message for message in islice(self.messages(), 1, None) if not isinstance(message, Note)), None)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def messages(self) -> Iterator[Any]:
+        """Both ends share one position, so read only while the other is not at work. Only our own code writes here."""
+        self._file.seek(0)
+        with suppress(EOFError, pickle.UnpicklingError):  # the last one may be cut short
+            while True:
+                yield pickle.load(self._file)

@@ -1,0 +1,84 @@
+"""However a run ends, it leaves a result, and that result is saved."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from ignite_bench.analysis.draft import Draft
+from ignite_bench.launch.mailbox import Mailbox
+from ignite_bench.launch.placement import Placement
+from ignite_bench.launch.start import run_being_resumed, start_run
+from ignite_bench.records.config import RunConfig
+from ignite_bench.records.errors import BenchError, Interrupted, ResultFileError, RunError
+from ignite_bench.records.result import Record, RunResult
+from ignite_bench.signals import StopSignals
+
+
+@dataclass
+class Outcome:
+    result: RunResult | None  # None if the run was refused, or interrupted before it began
+    error: BenchError | Interrupted | None  # for the caller to raise, once it has shown the result
+    saving_error: ResultFileError | None = None
+
+
+def run_to_the_end(
+    config: RunConfig, placement: Placement | None, output: Path | None, given_options: Record, sweep: Record | None
+) -> Outcome:
+    known = {"config": config.to_dict(), "world_size": placement.world_size if placement else 1}
+    if run_id := output and run_being_resumed(output, config, given_options):
+        known["run_id"] = run_id
+    draft = Draft(output, config.overwrite, **known, given_options=given_options, sweep=sweep)
+    with closing(Mailbox()) as mailbox, StopSignals().caught() as signals:
+        draft.listener = lambda _: signals.raise_if_swallowed()
+        try:
+            try:
+                result = start_run(config, placement, draft, mailbox)
+            finally:
+                signals.defer()
+                for note in mailbox.notes():
+                    draft.apply(note)
+            outcome = Outcome(result, RunError(result.error, result) if result.error else None)
+        except (KeyboardInterrupt, Exception) as error:
+            # A signal to the whole group also ends the workers, and any library may turn ours into its own error.
+            was_stopped = signals.was_received or not isinstance(error, Exception)
+            outcome = _after(Interrupted() if was_stopped else error, draft)
+            if not config.debug:
+                _release_tensors(error)
+        if outcome.result and (draft.has_begun or sweep or not (output and output.exists())):
+            try:
+                draft.save(outcome.result)
+            except ResultFileError as error:
+                outcome.saving_error = error
+    if signals.was_received and not isinstance(outcome.error, Interrupted):
+        outcome.error = Interrupted()
+        outcome.error.result = outcome.result
+    return outcome
+
+
+def _after(error: BaseException, draft: Draft) -> Outcome:
+    if isinstance(error, Interrupted):
+        error.result = draft.result("interrupted") if draft.has_begun else None
+        return Outcome(error.result, error)
+    if not isinstance(error, BenchError):
+        raise error
+    if draft.fields["stage"] == "measured":
+        draft.warn([f"The run failed after its measurement, which leaves the figures valid. {error}"])
+        result = draft.result("completed")
+    elif isinstance(error, RunError):
+        result = draft.result(error.status, str(error))
+    elif draft.has_begun or draft.fields["sweep"]:
+        result = draft.result("failed", str(error))
+    else:
+        return Outcome(None, error)
+    if isinstance(error, RunError):
+        error.result = result
+    return Outcome(result, error)
+
+
+def _release_tensors(error: BaseException | None) -> None:
+    """A notebook keeps the last error, whose frames would keep the model and its activations."""
+    seen: set[int] = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,1 @@
+"""A comparison as HTML, Markdown or CSV, and in a notebook. No torch."""

@@ -1,0 +1,229 @@
+"""The charts. Each draws on one Axes, and is left out where the results hold nothing for it."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from ignite_bench.analysis import units
+from ignite_bench.comparison.rows import Row
+from ignite_bench.comparison.scaling import ranks
+from ignite_bench.comparison.tables import printable, shared_caveats
+from ignite_bench.records.extras import import_extra
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart, and four more.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6a51a3", "#8c6d31", "#555555", "#b5b500")
+MOST_ROWS = len(COLOURS)
+MOST_RUNS_PER_ROW = 5
+MOST_POINTS = 300
+WIDTH = 5.2  # inches: legible on a phone, and two side by side on a desk
+LABEL_LENGTH = 62
+STYLE = {
+    "text.parse_math": False,  # a $ in a name is a dollar
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "ignite_bench",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+
+Rows = Sequence[Row]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    draw: Callable[[Any, Rows], None]
+    has_data: Callable[[Row], object]
+    has_bars: bool = False
+
+    def rows_of(self, rows: Rows) -> list[Row]:
+        return [row for row in rows[:MOST_ROWS] if self.has_data(row)]
+
+    def height(self, rows: Rows) -> float:
+        return 1.2 + 0.55 * len(rows) if self.has_bars else 2.8 + 0.19 * len(rows)
+
+
+def _throughput(axes: Any, rows: Rows) -> None:
+    largest = max(max(row.side.speeds) for row in rows)
+    for position, row in enumerate(rows):
+        assert row.speed
+        axes.barh(position, row.speed.value, 0.36, color=_colour(row))
+        if row.speed.low is not None:
+            axes.plot([row.speed.low, row.speed.high], [position] * 2, color="black", marker="|", linewidth=1)
+            axes.plot(row.side.speeds, [position] * len(row.side.speeds), "o", color="white", mec="black", ms=3.5)
+    reach = max(row.speed.high or 0 for row in rows if row.speed)
+    axes.set_xlim(0, 1.05 * max(largest, min(reach, 2 * largest)))
+    _name_bars(axes, rows, [units.rate(row.speed.value).partition(" ")[0] for row in rows if row.speed])
+    axes.set_xlabel("images/s" + ("; dots are runs, lines 95% intervals" if reach else ""))
+
+
+def _phases(axes: Any, rows: Rows) -> None:
+    names = list(dict.fromkeys(name for row in rows for name in _phase_means(row)))
+    starts = np.zeros(len(rows))
+    for name, shade in zip(names, import_extra("matplotlib", "A chart").colormaps["Set2"].colors, strict=False):
+        widths = np.array([1000 * _phase_means(row).get(name, 0) for row in rows])
+        axes.barh(range(len(rows)), widths, 0.36, left=starts, color=shade, label=printable(name))
+        starts += widths
+    _name_bars(axes, rows, [units.duration(total / 1000) for total in starts])
+    axes.set_xlabel("ms per step")
+    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+
+
+def _step_time(axes: Any, rows: Rows) -> None:
+    _curves(axes, rows, lambda run: (range(1, len(run.step_seconds) + 1), [1000 * s for s in run.step_seconds]))
+    axes.set(xlabel="step", ylabel="ms", ylim=(0, 1.05 * axes.get_ylim()[1]))
+    axes.xaxis.get_major_locator().set_params(integer=True)
+
+
+def _loss(axes: Any, rows: Rows) -> None:
+    _curves(axes, rows, lambda run: (list(accumulate(run.step_seconds)), run.step_losses))
+    axes.set(xlabel="seconds of training", ylabel="training loss", xlim=(0, None))
+
+
+def _accuracy(axes: Any, rows: Rows) -> None:
+    split = "test" if any(sum("test" in epoch for epoch in row.side.typical.epochs) > 1 for row in rows) else "training"
+
+    def points(run: Any, of_test: bool) -> tuple[list[float], list[float]]:
+        scores = [((epoch.get("test") or {}) if of_test else epoch).get("accuracy") for epoch in run.epochs]
+        ends = accumulate(epoch["seconds"] for epoch in run.epochs)
+        known = [(end, 100 * score) for end, score in zip(ends, scores, strict=True) if score is not None]
+        return [end for end, _ in known], [score for _, score in known]
+
+    _curves(axes, rows, lambda run: points(run, split == "test"), marker=".")
+    finals = [(row, points(run, True)) for row in rows for run in row.side.timed[:MOST_RUNS_PER_ROW]]
+    for row, final in finals if split == "training" else ():
+        axes.plot(*final, "D", color=_colour(row), mec="black", ms=5)
+    diamonds = "; diamonds: test" if split == "training" and any(final[0] for _, final in finals) else ""
+    axes.set(xlabel="seconds of training", ylabel=f"{split} accuracy, %{diamonds}", xlim=(0, None))
+
+
+def _scaling(axes: Any, rows: Rows) -> None:
+    bases = dict.fromkeys(row.scaling.base for row in rows if row.scaling)
+    for base, colour in zip(bases, COLOURS, strict=False):
+        family = sorted((row for row in rows if row.scaling and row.scaling.base is base), key=lambda r: ranks(r.side))
+        gains = [row.scaling.efficiency.times(ranks(row.side) / ranks(base)) for row in family if row.scaling]
+        counts = [ranks(base), *(ranks(row.side) for row in family)]
+        kind = family[0].scaling.kind if family[0].scaling else ""
+        label = f"{kind} scaling: rows {', '.join(str(row.number) for row in family)}"
+        axes.plot(counts, [1, *(gain.value for gain in gains)], "o-", color=colour, label=label)
+        for count, gain in zip(counts[1:], gains, strict=True):
+            if gain.low is not None:
+                axes.plot([count] * 2, [gain.low, gain.high], color=colour, marker="_", linewidth=1)
+        axes.plot(counts, [count / counts[0] for count in counts], "--", color="#888888", label="ideal")
+    axes.set(xlabel="ranks", ylabel="speed, times that of the fewest ranks", ylim=(0, None))
+    axes.set_xticks(sorted({ranks(side) for side in (*bases, *(row.side for row in rows))}))
+    axes.grid(axis="y")
+    handles, labels = axes.get_legend_handles_labels()
+    by_label = dict(zip(labels, handles, strict=True))
+    axes.figure.legend(by_label.values(), by_label, loc="outside lower center")
+
+
+CHARTS = (
+    Chart("Throughput", _throughput, lambda row: row.speed, has_bars=True),
+    Chart("Step time over the run", _step_time, lambda row: any(run.step_seconds for run in row.side.timed)),
+    Chart("Time by phase", _phases, lambda row: _phase_means(row), has_bars=True),
+    Chart("Scaling", _scaling, lambda row: row.scaling),
+    Chart("Loss against time", _loss, lambda row: any(run.step_losses for run in _plotted(row))),
+    Chart("Accuracy against time", _accuracy, lambda row: any(run.step_losses for run in row.side.timed)),
+)
+
+
+def svg_charts(rows: Rows) -> list[tuple[str, str]]:
+    """Each chart's title and its SVG element."""
+    drawn = []
+    with _styled() as figure_class:
+        for chart in CHARTS:
+            if own := chart.rows_of(rows):
+                figure = figure_class(figsize=(WIDTH, chart.height(own)), layout="constrained")
+                chart.draw(figure.subplots(), own)
+                figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(_SVG_METADATA))
+                drawn.append((chart.title, "<svg" + text.getvalue().partition("<svg")[2]))
+    return drawn
+
+
+_SVG_METADATA = ("Creator", "Date", "Format", "Type")
+
+
+def one_figure(rows: Rows, title: str) -> Any:
+    charts = [(chart, own) for chart in CHARTS if (own := chart.rows_of(rows))]
+    lines, height = math.ceil(len(charts) / 2) or 1, max((chart.height(own) for chart, own in charts), default=1)
+    with _styled() as figure_class:
+        figure = figure_class(figsize=(2 * WIDTH, lines * (height + 0.3)), layout="constrained")
+        figure.suptitle(textwrap.fill(title, 110))
+        for (chart, own), panel in zip(charts, figure.subfigures(lines, 2).flat, strict=False):
+            axes = panel.subplots()
+            axes.set_title(chart.title, loc="left", fontweight="bold")
+            chart.draw(axes, own)
+    return figure
+
+
+@contextmanager
+def _styled() -> Iterator[Any]:
+    """Without pyplot, which would choose a backend and keep every figure."""
+    with import_extra("matplotlib", "A chart").rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
+        yield import_extra("matplotlib.figure", "A chart").Figure
+
+
+def _curves(axes: Any, rows: Rows, points: Callable[[Any], tuple[Any, Any]], **style: Any) -> None:
+    handles: list[Any] = []
+    for row in rows:
+        for number, run in enumerate(_plotted(row)):
+            line = axes.plot(*_thinned(*points(run)), color=_colour(row), linewidth=1.1, alpha=0.8, **style)
+            handles += line if number == 0 else []
+    axes.grid(axis="y")
+    if len(rows) > 1:
+        axes.figure.legend(handles, [_name(row, rows) for row in rows], loc="outside lower center")
+
+
+def _plotted(row: Row) -> list[Any]:
+    """The loss of a run that diverged is worth seeing."""
+    return (row.side.timed or row.side.runs)[:MOST_RUNS_PER_ROW]
+
+
+def _thinned(x: Sequence[float], y: Sequence[float | None]) -> tuple[Any, Any]:
+    """Means over equal stretches, so that a long run makes no large page."""
+    count = min(len(x), len(y))
+    points = np.array([x[:count], y[:count]], dtype=float)
+    if count > MOST_POINTS:
+        points = np.stack([part.mean(axis=1) for part in np.array_split(points, MOST_POINTS, axis=1)], axis=1)
+    return points[0], points[1]
+
+
+def _name_bars(axes: Any, rows: Rows, figures: Sequence[str]) -> None:
+    """Above each bar, where a long name takes no room from it."""
+    for position, (row, figure) in enumerate(zip(rows, figures, strict=True)):
+        name = f" {_name(row, rows, LABEL_LENGTH - 10)}: {figure}"
+        axes.text(0, position - 0.23, name, va="bottom", fontsize=9, in_layout=False)
+    axes.set(yticks=[], ylim=(len(rows) - 0.6, -0.7))
+    axes.grid(axis="x")
+
+
+def _name(row: Row, rows: Rows, length: int = LABEL_LENGTH) -> str:
+    notes = [caveat.split()[0] for caveat in row.side.caveats if caveat not in shared_caveats(rows)] + row.side.mishaps
+    tail = printable(f" [{', '.join(notes)}]") if notes else ""
+    label, room = printable(row.label), max(length - len(tail), 12)
+    return f"{row.number}. {label if len(label) <= room else label[: room - 1] + '…'}{tail}"
+
+
+def _colour(row: Row) -> str:
+    return COLOURS[row.number - 1]
+
+
+def _phase_means(row: Row) -> dict[str, float]:
+    measured = [run.phases for run in row.side.timed if run.phases]
+    return {name: float(np.mean([run.get(name, 0) for run in measured])) for name in (measured or [{}])[0]}

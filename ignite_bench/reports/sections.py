@@ -1,0 +1,36 @@
+"""The parts that the HTML and the Markdown report share, as plain text."""
+
+from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.sides import repeat_command
+from ignite_bench.comparison.tables import Table, printable, shared_table
+
+METHOD = (
+    "Images/s is all images over all measured time, data loading included; warm-up and evaluation are outside it. "
+    "A row shows the geometric mean of its runs, and their largest peak memory. Intervals are 95% intervals from "
+    "whole runs, never from steps."
+)
+
+
+def diagnoses(comparison: Comparison) -> list[tuple[str, list[str]]]:
+    """A heading and its findings, from each row's first diagnosed run."""
+    found = []
+    for row in comparison.rows:
+        if diagnosis := next((run.diagnosis for run in row.side.runs if run.diagnosis), None):
+            findings = [printable(finding) for finding in diagnosis["findings"]]
+            found.append((printable(f"{row.label}: {diagnosis['verdict']}"), findings))
+    return found
+
+
+def shared_facts(comparison: Comparison) -> list[Table]:
+    settings = shared_table(comparison.rows, lambda row: row.side.settings, "shared settings")
+    machine = shared_table(comparison.rows, lambda row: row.side.machine, "shared environment")
+    return [table for table in (settings, machine) if table.rows]
+
+
+def commands(comparison: Comparison) -> list[tuple[str, list[str]]]:
+    """A heading for each row, and the commands that repeat its runs."""
+    found = []
+    for row in comparison.rows:
+        if lines := dict.fromkeys(printable(line) for run in row.side.runs if (line := repeat_command(run))):
+            found.append((printable(f"Row {row.number}: {row.label}"), list(lines)))
+    return found

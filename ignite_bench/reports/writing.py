@@ -1,0 +1,37 @@
+"""Writing a report in the format that its name asks for."""
+
+import csv
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.tables import printable
+from ignite_bench.records.errors import ConfigError
+from ignite_bench.records.files import check_writable, write_atomically
+from ignite_bench.reports import html, markdown
+
+
+def as_csv(comparison: Comparison) -> str:
+    rows = comparison.to_dicts()
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return value
+    return f"'{printable(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else printable(value)
+
+
+FORMATS: dict[str, Callable[[Comparison], str]] = {".html": html.page, ".md": markdown.document, ".csv": as_csv}
+
+
+def write_report(comparison: Comparison, path: Path, overwrite: bool) -> Path:
+    if (render := FORMATS.get(path.suffix.lower())) is None:
+        raise ConfigError(f"--output {path} names no format. End it in {', '.join(FORMATS)}.")
+    check_writable(path, overwrite)
+    write_atomically(path, render(comparison).encode(), overwrite)
+    return path

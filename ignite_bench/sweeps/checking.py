@@ -1,0 +1,66 @@
+"""Refusing a sweep before its first run if any of its combinations would be refused."""
+
+from dataclasses import replace
+
+import torch
+
+from ignite_bench.apex_install import check_apex
+from ignite_bench.data.dataset import Dataset
+from ignite_bench.data.shared_memory import check_shared_memory
+from ignite_bench.data.sources import open_dataset
+from ignite_bench.devices import select_device
+from ignite_bench.environment import usable_cores
+from ignite_bench.launch.placement import place
+from ignite_bench.models.build import build_model, fit_speed_ups
+from ignite_bench.records.config import RunConfig
+from ignite_bench.records.errors import BenchError, ConfigError
+from ignite_bench.resolution import resolve_for_data, resolve_for_device
+from ignite_bench.sweeps.plan import Sweep, setting_words
+from ignite_bench.torch_state import torch_state
+
+CPU = torch.device("cpu")
+
+
+def check_every_combination(sweep: Sweep) -> None:
+    checker = _Checker()
+    for config in sweep.configs:
+        try:
+            checker.check(config)
+        except BenchError as error:
+            if not sweep.swept:
+                raise
+            raise type(error)(f"With {setting_words(sweep.setting(config))}: {error}") from error
+
+
+class _Checker:
+    """Reads each dataset once in a row, and tries each model once for each kind of input."""
+
+    def __init__(self) -> None:
+        self._data: dict[object, Dataset] = {}
+        self._tried: set[object] = set()
+
+    def check(self, asked: RunConfig) -> None:
+        if asked.uses_apex:
+            check_apex(asked)
+        asked, placement = place(asked, "sweep")
+        if placement and len(placement.ranks) < placement.world_size:
+            raise ConfigError(
+                "A sweep starts its own ranks, on one machine. Leave out torchrun, srun and --nnodes; "
+                "for several machines, do each run by itself and `compare` the results."
+            )
+        device, ranks = select_device(asked.device), placement.world_size if placement else 1
+        config = resolve_for_device(asked, device, ranks)
+        config = resolve_for_data(config, self._dataset(config, device), device, max(1, usable_cores() // ranks))
+        check_shared_memory(config, ranks)
+        shape = config.image_size, config.num_classes, config.recipe, config.batch_size == 1, config.sync_bn
+        if (trial := (config.model_name, *shape, asked.channels_last, asked.lower_convs)) not in self._tried:
+            self._tried.add(trial)
+            with torch_state(replace(config, retain_heap=False, threads=torch.get_num_threads()), CPU):
+                build_model(fit_speed_ups(config, asked)[0], CPU)
+
+    def _dataset(self, config: RunConfig, device: torch.device) -> Dataset:
+        generated = config.recipe, config.num_classes, config.global_batch_size, config.epoch_length, device.type
+        key = (config.dataset_path, config.dataset, config.skip_corrupt) if config.dataset_path else generated
+        if key not in self._data:
+            self._data = {key: open_dataset(config, device)}
+        return self._data[key]

@@ -1,0 +1,45 @@
+"""A sweep's folder. It holds only results, each of which says where in the sweep it belongs."""
+
+from datetime import datetime
+from pathlib import Path
+
+from ignite_bench.comparison.sides import CUT_SHORT
+from ignite_bench.comparison.sources import results_in_folder
+from ignite_bench.records.errors import ResultFileError
+from ignite_bench.records.files import check_writable
+from ignite_bench.records.result import RunResult
+from ignite_bench.sweeps.plan import Sweep
+
+Finished = dict[tuple[int, int], RunResult]  # by position and repeat
+
+
+def default_folder(sweep: Sweep, parent: Path) -> Path:
+    """That of the same command if it was cut short. Once it has finished, the command measures anew."""
+    earlier = max(parent.glob(f"sweep-*-{sweep.id}"), default=None)
+    if earlier and not sweep.shared.overwrite and len(finished_runs(sweep, earlier)) < len(list(sweep.runs())):
+        return earlier
+    return parent / f"sweep-{datetime.now():%Y%m%d-%H%M%S}-{sweep.id}"
+
+
+def finished_runs(sweep: Sweep, folder: Path) -> Finished:
+    """Raises if the folder cannot be this sweep's. Changes nothing."""
+    if folder.exists() and not folder.is_dir():
+        raise ResultFileError(f"{folder} is a file, and a sweep needs a folder. Choose another --output.")
+    check_writable(folder / "result.json", overwrite=True)
+    finished, identity = {}, sweep.id
+    for result in results_in_folder(folder) if folder.exists() else []:
+        if result.sweep is None:
+            raise ResultFileError(f"{result.path} belongs to no sweep. Move it away, or choose another --output.")
+        if sweep.shared.overwrite:
+            continue
+        if result.sweep["id"] != identity:
+            raise ResultFileError(f"{folder} holds another sweep. Choose another --output, or add --overwrite.")
+        if result.status not in CUT_SHORT:
+            finished[result.sweep["position"], result.sweep["repeat"]] = result
+    return finished
+
+
+def clear(folder: Path) -> None:
+    for result in results_in_folder(folder) if folder.exists() else []:
+        if result.sweep and result.path:
+            result.path.unlink()

@@ -1,0 +1,42 @@
+"""Models that take no time, for runs in other processes. The stored checkpoint names `tiny`, so never change it."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ignite_bench.engines.warmup import SOLO_STEPS
+
+
+def tiny(num_classes):
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 8, stride=8),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Dropout(0.2),
+        nn.Linear(16, num_classes),
+    )
+
+
+def scripted(num_classes):
+    """`tiny`, which runs the Python in the variable AT_STEP_<n> in its nth training step, warm-up included."""
+    model, steps = tiny(num_classes), [-SOLO_STEPS if os.environ.get("WORLD_SIZE", "1") != "1" else 0]
+
+    def act(*_):
+        if model.training and torch.is_grad_enabled():
+            steps[0] += 1
+            exec(os.environ.get(f"AT_STEP_{steps[0]}", ""), {"os": os, "time": time, "torch": torch, "Path": Path})
+
+    model.register_forward_pre_hook(act)
+    return model
+
+
+def hungry(num_classes):
+    """Asks for a petabyte per image."""
+    model = tiny(num_classes)
+    model.register_forward_pre_hook(lambda _, x: torch.empty(len(x[0]) * 2**48) if torch.is_grad_enabled() else None)
+    return model

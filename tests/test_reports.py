@@ -1,0 +1,132 @@
+import csv
+import os
+import shlex
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import nbformat
+import pytest
+from made_up import folder_of, repeats, result
+from markdown_it import MarkdownIt
+from nbclient import NotebookClient
+from playwright.sync_api import sync_playwright
+from support import ROOT
+
+from ignite_bench import compare, report
+from ignite_bench.cli.main import main
+
+NAMES = [
+    "<script>alert(1)</script>",
+    "a|b \\| `c` *d* _e_ $f^$ &lt;",
+    "=cmd|' /C calc'!A0",
+    "![x](http://127.0.0.1:9/x) <img src=x>",
+]
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    phases = {"fields": {"phases": {"data": 0.1, "<b>": 0.2}, "warnings": [NAMES[0]]}}
+    sides = [repeats(100, 101, model=name, dataset_path=name, **phases) for name in NAMES]
+    fields = {"world_size": 2, "diagnosis": {"verdict": NAMES[0], "findings": NAMES}}
+    sides.append(repeats(180, 185, model=NAMES[0], global_batch_size=512, fields=fields))
+    return compare(*sides, [result(1, status="diverged", model="line\nbreak \ud800")])
+
+
+class Parsed(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = set(), []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def has(self, name):
+        return any(text.startswith(f"{name}, ranks=") for text in self.texts)
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_page_loads_in_a_browser_with_no_error_or_request(width, hostile):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed")
+    address, events = report(hostile, output="report.html").resolve().as_uri(), []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page = browser.new_page(viewport={"width": width, "height": 800})
+        for name in ("console", "pageerror", "dialog", "request"):
+            page.on(name, events.append)
+        page.goto(address, wait_until="networkidle")
+        assert [getattr(event, "url", event) for event in events] == [address]
+        assert page.locator("script, img, a, b").count() == 0
+        assert page.locator("figure > svg").count() == 6
+        assert page.locator('td[data-name="setting"]').all_text_contents()[:4] == [f"{n}, ranks=1" for n in NAMES]
+        assert page.locator("html").evaluate("page => page.scrollWidth") <= width
+        browser.close()
+
+
+def test_names_stay_text_in_markdown_and_in_a_notebook(hostile):
+    markdown = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    for parsed in (Parsed(markdown.render(report(hostile, output="r.md").read_text())), Parsed(hostile._repr_html_())):
+        assert not parsed.tags & {"script", "img", "a", "em", "strong"}
+        assert all(map(parsed.has, NAMES))
+
+
+def test_csv_has_the_raw_figures_and_no_formula(hostile):
+    with report(hostile, output="r.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["model"] for row in rows[:4]] == [*NAMES[:2], f"'{NAMES[2]}", NAMES[3]]
+    assert not any(cell.startswith(("=", "+", "@")) for row in rows for cell in row.values())
+    assert float(rows[0]["samples_per_second"]) == pytest.approx((100 * 101) ** 0.5)
+    assert [shlex.split(row["command"])[4] for row in rows[:4]] == NAMES
+    assert (rows[-1]["status"], rows[-1]["samples_per_second"]) == ("diverged", "")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("report runs", "needs a file to write"),
+        ("report runs --output r.pdf", "names no format"),
+        ("report runs --output kept.md", "already exists"),
+        ("report --output r.md", "needs results"),
+        ("compare runs --lr 1", "has no effect"),
+        ("compare runs nowhere", "Cannot read nowhere"),
+        ("compare runs .", "holds no .json file"),
+        ("compare runs runs --fail_if_slower 100", "must be below 100"),
+        ("compare runs runs --fail_if_slow 1", "Did you mean --fail_if_slower?"),
+    ],
+)
+def test_bad_input_exits_2(line, message, capsys):
+    folder_of("runs", [result(1)])
+    Path("kept.md").write_text("mine")
+    assert main(line.split()) == 2
+    assert message in capsys.readouterr().err
+    assert Path("kept.md").read_text() == "mine"
+
+
+def test_frames_and_plots():
+    one, comparison = result(100), compare(repeats(100, 100.1), repeats(200, 200.2, stock=True))
+    assert one.to_frame().loc[2, ["seconds", "test_accuracy"]].tolist() == [
+        one.epochs[1]["seconds"],
+        one.epochs[1]["test"]["accuracy"],
+    ]
+    assert comparison.to_frame()["speed_up"].to_dict() == pytest.approx({"stock=false": 1, "stock=true": 2})
+    throughput = comparison.plot().axes[0]
+    assert [bar.get_width() for bar in throughput.patches] == pytest.approx([100.05, 200.1], rel=1e-4)
+    assert one.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "answer"), [("fp32_against_amp", "times the speed of fp32"), ("finding_a_bottleneck", "input-bound")]
+)
+def test_a_notebook_runs(name, answer, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=900).execute()
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any(answer in data.get("text/html", "") for data in shown)
+    assert any("image/png" in data for data in shown)
