@@ -2,19 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+BENCH := runs/bench-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: bench test test-slow lint install
+.PHONY: bench gpu-suite test test-slow lint install
 .NOTPARALLEL:
 
 bench: install
-	$(BIN)/python -m ignite_bench fp32
-	$(BIN)/python -m ignite_bench amp
+	$(BIN)/python -m ignite_bench fp32 --output $(BENCH)/1-fp32.json
+	$(BIN)/python -m ignite_bench amp --output $(BENCH)/2-amp.json
+	$(BIN)/python -m ignite_bench compare $(BENCH)
+
+# Each part runs whatever became of the others, as time on a GPU is dear.
+gpu-suite: install
+	failed=0; \
+	$(BIN)/python benchmarks/gpu_suite.py --output benchmarks/results/gpu.json || failed=1; \
+	$(BIN)/python benchmarks/tables.py || failed=1; \
+	$(BIN)/python -m pytest -m gpu && exit $$failed
 
 test: install
 	$(BIN)/python -m pytest -m "not slow"
 
+# Two at a time, as most wait for processes to start. Idle OpenMP threads must then not spin.
 test-slow: install
-	$(BIN)/python -m pytest -m slow
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m slow --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

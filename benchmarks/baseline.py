@@ -1,8 +1,9 @@
 """The loop to beat: plain Ignite, torchvision and DataLoader, as a user would write it. It uses none of ignite_bench.
 
-python benchmarks/baseline.py PATH/cifar-100-python [--channels_last] [--steps N]
+python benchmarks/baseline.py [PATH/cifar-100-python] [--precision amp-fp16] [--fixed_batch] [--steps N]
 """
 
+import itertools
 import json
 import pickle
 import re
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import fire
+import numpy as np
 import torch
 import torchvision
 from ignite.engine import Engine
@@ -27,12 +29,19 @@ TRAIN_TRANSFORM = transforms.Compose(
         transforms.RandomErasing(),
     ]
 )
+PHOTO_TRANSFORM = transforms.Compose(
+    [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), *TRAIN_TRANSFORM.transforms[3:5]]
+)
 
 
 class Cifar100(Dataset[tuple[torch.Tensor, int]]):
-    """Works like torchvision's class, which refuses subsets for their checksums."""
+    """Works like torchvision's class, which refuses subsets for their checksums. Without a folder, noise."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str | None) -> None:
+        if folder is None:
+            self.images = np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), dtype=np.uint8)
+            self.labels = [number % 100 for number in range(50_000)]
+            return
         with Path(folder, "train").open("rb") as file:
             content = NumpyOnly(file, encoding="latin1").load()
         self.images = content["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
@@ -57,9 +66,17 @@ class NumpyOnly(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def make_loader(folder: str, batch_size: int, num_workers: int) -> DataLoader[tuple[torch.Tensor, int]]:
+def make_loader(folder: str | None, batch_size: int, num_workers: int) -> DataLoader[tuple[torch.Tensor, int]]:
+    return _loader(Cifar100(folder), batch_size, num_workers)
+
+
+def make_photo_loader(folder: str, batch_size: int, num_workers: int) -> DataLoader[tuple[torch.Tensor, int]]:
+    return _loader(torchvision.datasets.ImageFolder(folder, PHOTO_TRANSFORM), batch_size, num_workers)
+
+
+def _loader(dataset: Dataset, batch_size: int, num_workers: int) -> DataLoader[tuple[torch.Tensor, int]]:
     return DataLoader(
-        Cifar100(folder),
+        dataset,
         batch_size,
         shuffle=True,
         drop_last=True,
@@ -83,34 +100,45 @@ def peak_memory(device: torch.device) -> int:
 
 
 def main(
-    folder: str,
+    folder: str | None = None,
     model: str = "wide_resnet50_2",
     batch_size: int = 256,
     steps: int = 3,
     warmup_steps: int = 2,
     num_workers: int = 0,
-    channels_last: bool = False,
+    precision: str = "fp32",
+    fixed_batch: bool = False,
     seed: int = 0,
 ) -> None:
+    """`fixed_batch` is the synthetic-resnet50 recipe: one batch of 224 px on the device, and SGD with momentum."""
     torch.manual_seed(seed)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # the race is in true fp32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    network = torchvision.models.get_model(model, num_classes=100).to(device, memory_format=layout)
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.01)
-    loader = make_loader(str(folder), batch_size, num_workers)
+    half_type = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}.get(precision)
+    network = torchvision.models.get_model(model, num_classes=1000 if fixed_batch else 100).to(device)
+    sgd = {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-5} if fixed_batch else {"lr": 0.01}
+    optimizer = torch.optim.SGD(network.parameters(), **sgd)
+    scaler = torch.amp.GradScaler(device.type, enabled=half_type is torch.float16)
+    if fixed_batch:
+        noise = torch.randn(batch_size, 3, 224, 224, device=device)
+        loader = itertools.repeat((noise, torch.randint(1000, (batch_size,), device=device)))
+    else:
+        loader = make_loader(folder and str(folder), batch_size, num_workers)
 
     def train_step(engine: Engine, batch: list[torch.Tensor]) -> float:
-        images = batch[0].to(device, non_blocking=True, memory_format=layout)
-        labels = batch[1].to(device, non_blocking=True)
+        images, labels = (tensor.to(device, non_blocking=True) for tensor in batch)
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(network(images), labels)
-        loss.backward()
-        optimizer.step()
+        with torch.autocast(device.type, half_type, enabled=half_type is not None):
+            loss = torch.nn.functional.cross_entropy(network(images), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         return loss.item()
 
     Engine(train_step).run(loader, epoch_length=warmup_steps)
+    if scaler.is_enabled():
+        scaler.update(2.0**16)  # as ignite_bench undoes its warm-up, both may skip steps on the clock
     reset_peak_memory(device)
     start = time.perf_counter()
     Engine(train_step).run(loader, epoch_length=steps)

@@ -5,7 +5,6 @@ python benchmarks/indexing.py SCRATCH_FOLDER --output benchmarks/results/indexin
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import fire
 import psutil
 import torch
 from PIL import Image
+from stored import store
 
 from ignite_bench import RunConfig
 from ignite_bench.data.loaders import Loaders
@@ -65,12 +65,8 @@ def main(folder: str, output: str | None = None, rounds: int = 3, measure: bool 
         for files in SIZES * rounds:
             command = [sys.executable, __file__, f"{scratch}/tree-{files}", "--measure"]
             runs[files].append(json.loads(subprocess.check_output(command)))
-    if output:
-        Path(output).write_text(json.dumps(runs, indent=1) + "\n")
-    print("| files | seconds | peak memory added, MiB | a worker's memory, MiB |\n| --- | --- | --- | --- |")
-    for files, figures in runs.items():
-        seconds, index, worker = (statistics.median(run[name] for run in figures) for name in figures[0])
-        print(f"| {files:,} | {seconds:.2f} | {index:.0f} | {worker:.0f} |")
+    print(runs)
+    store(output, {"runs": runs}, on_cpu=True)
 
 
 if __name__ == "__main__":

@@ -1,39 +1,66 @@
-"""The input pipeline alone: ours against the baseline's torchvision transforms, in interleaved rounds.
+"""The input pipeline alone: ours against torchvision's, in interleaved rounds of fresh processes.
 
 python benchmarks/input_pipeline.py PATH/cifar-100-python --output benchmarks/results/input_pipeline.json
+python benchmarks/input_pipeline.py PATH/imagenet/train --photos --output benchmarks/results/photo_pipeline.json
 """
 
+import itertools
 import json
-import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import fire
 import torch
-from baseline import make_loader
-from ratios import paired_ratio
+from baseline import make_loader, make_photo_loader
+from stored import in_turn, store
 
-from ignite_bench import RunConfig
-from ignite_bench.data.loaders import Loaders
-from ignite_bench.data.sources import open_dataset
-from ignite_bench.resolution import resolve_for_data, resolve_for_device
-
-BATCH_SIZE = 256
 SECONDS = 3
-WORKERS = {"ignite_bench": 0, "torchvision": 0, "torchvision, 2 workers": 2}
+PHOTOS_PER_EPOCH = 1440
+CIFAR_SIDES = {"torchvision": {"workers": 0}, "torchvision, 2 workers": {"workers": 2}, "ours": {"ours": {}}}
+PHOTO_SIDES = {
+    "torchvision": {"workers": 2},
+    "ours": {"ours": {"num_workers": 2}},
+    "ours, --threads=1": {"ours": {"num_workers": 2, "threads": 1}},
+    "ours, --fast_crops=false": {"ours": {"num_workers": 2, "fast_crops": False}},
+}
 
 
-def one(folder: str, side: str) -> float:
-    """Images per second over whole epochs, after one for warm-up."""
-    if side == "ignite_bench":
-        device = torch.device("cpu")
-        config = resolve_for_device(RunConfig(dataset_path=folder, batch_size=BATCH_SIZE), device)
-        data = open_dataset(config, device)
-        loader = Loaders(data, resolve_for_data(config, data, device), device).train
-    else:
-        loader = make_loader(folder, BATCH_SIZE, WORKERS[side])
+def main(folder: str, output: str | None = None, rounds: int = 4, photos: bool = False) -> None:
+    sides = PHOTO_SIDES if photos else CIFAR_SIDES
+    speeds: dict[str, list[float]] = {name: [] for name in sides}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = linked_many_times(Path(folder), Path(scratch)) if photos else folder
+        for _, name in in_turn(sides, rounds):
+            order = json.dumps({"folder": str(folder), "photos": photos} | sides[name])
+            speeds[name].append(float(subprocess.check_output([sys.executable, __file__, "--one", order])))
+            print(f"{name}: {speeds[name][-1]:,.0f} images/s")
+    store(output, {"samples_per_second": speeds}, on_cpu=True)
+
+
+def one(folder: str, photos: bool, workers: int = 0, ours: dict[str, object] | None = None) -> float:
+    batch_size = 32 if photos else 256
+    if ours is None:
+        return _rate((make_photo_loader if photos else make_loader)(folder, batch_size, workers))
+
+    from ignite_bench import RunConfig
+    from ignite_bench.data.loaders import Loaders
+    from ignite_bench.data.sources import open_dataset
+    from ignite_bench.resolution import resolve_for_data, resolve_for_device
+    from ignite_bench.torch_state import torch_state
+
+    device = torch.device("cpu")
+    config = resolve_for_device(RunConfig(dataset_path=folder, batch_size=batch_size, **ours), device)
+    data = open_dataset(config, device)
+    with torch_state(config, device):
+        return _rate(Loaders(data, resolve_for_data(config, data, device), device).train)
+
+
+def _rate(loader: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
+    """Normalised float images per second, over whole epochs, after one for warm-up."""
     for _ in loader:
         pass
     start, samples = time.perf_counter(), 0
@@ -42,22 +69,17 @@ def one(folder: str, side: str) -> float:
     return samples / (time.perf_counter() - start)
 
 
-def main(folder: str, output: str | None = None, rounds: int = 3, side: str | None = None) -> None:
-    if side:
-        print(one(str(folder), list(WORKERS)[int(side) - 1]))
-        return
-    speeds: dict[str, list[float]] = {name: [] for name in WORKERS}
-    for _ in range(rounds):
-        for number, name in enumerate(WORKERS, start=1):
-            command = [sys.executable, __file__, str(folder), f"--side={number}"]
-            speeds[name].append(float(subprocess.check_output(command)))
-    if output:
-        Path(output).write_text(json.dumps({"samples_per_second": speeds}, indent=1) + "\n")
-    print("| pipeline | images/s | ours is faster by (95% interval) |\n| --- | --- | --- |")
-    for name, values in speeds.items():
-        ratio = "" if name == "ignite_bench" else paired_ratio(speeds["ignite_bench"], values)
-        print(f"| {name} | {statistics.median(values):,.0f} | {ratio} |")
+def linked_many_times(folder: Path, scratch: Path) -> Path:
+    """So that a small sample makes an epoch in which the workers' start counts for little."""
+    files = itertools.cycle(sorted(folder.resolve().glob("*/*")))
+    for number, file in enumerate(itertools.islice(files, PHOTOS_PER_EPOCH)):
+        (scratch / str(number % 10)).mkdir(exist_ok=True)
+        (scratch / f"{number % 10}/{number}{file.suffix}").symlink_to(file)
+    return scratch
 
 
 if __name__ == "__main__":
-    fire.Fire(main)
+    if sys.argv[1:2] == ["--one"]:
+        print(one(**json.loads(sys.argv[2])))
+    else:
+        fire.Fire(main)

@@ -1,95 +1,90 @@
-"""Races ignite_bench against baseline.py, each run in a fresh process. Run nothing else meanwhile.
+"""Races sides against each other in rounds of fresh processes, every other round backwards. Run nothing else meanwhile.
 
-python benchmarks/race.py run PATH/cifar-100-python --output benchmarks/results/race.json
-python benchmarks/race.py table benchmarks/results/race.json
+python benchmarks/race.py NAME [DATASET_PATH] --output benchmarks/results/NAME.json
 """
 
-import json
-import statistics
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
-from typing import Any
 
 import fire
-from ratios import paired_ratio
+from contestants import Baseline, Ours
+from stored import in_turn, store
 
-BASELINE = [str(Path(__file__).with_name("baseline.py"))]
-PRODUCT = ["-m", "ignite_bench"]
+Sides = dict[str, Baseline | Ours]
 
-# Sides that are compared stand next to each other.
-SIDES = {
-    "baseline, channels-last": (BASELINE, ["--channels_last"]),
-    "fp32 --stock": ([*PRODUCT, "fp32"], ["--stock"]),
-    "baseline": (BASELINE, []),
-    "fp32": ([*PRODUCT, "fp32"], []),
-    "amp": ([*PRODUCT, "amp"], []),
-}
+BRIEF = {"max_epochs": 1, "evaluate": "none"}
+FIXED_BATCH = {"recipe": "synthetic-resnet50", "phases": False}
 
 
-def run(
-    folder: str,
-    output: str,
-    rounds: int = 5,
-    steps: int = 3,
-    warmup_steps: int = 2,
-    model: str = "wide_resnet50_2",
-    batch_size: int = 256,
-    num_workers: int = 0,
-) -> None:
-    """`num_workers` is for the sides that use a DataLoader; raise it on a GPU."""
-    shared = {"model": model, "batch_size": batch_size, "warmup_steps": warmup_steps}
-    race: dict[str, Any] = {"settings": shared | {"steps": steps, "num_workers": num_workers}, "rounds": []}
-    for number in range(rounds):
-        figures = {}
-        for name in list(SIDES)[:: -1 if number % 2 else 1]:
-            program, flags = SIDES[name]
-            command = [sys.executable, *program, str(folder), *flags, f"--seed={number}"]
-            command += [f"--{key}={value}" for key, value in shared.items()]
-            if program is BASELINE or "--stock" in flags:
-                command.append(f"--num_workers={num_workers}")
-            if program is BASELINE:
-                figures[name] = json.loads(_output_of([*command, f"--steps={steps}"]))
-            else:
-                figures[name], race["environment"] = _run_product(command, steps)
-            print(f"round {number + 1}, {name}: {figures[name]['samples_per_second']:.1f} images/s", file=sys.stderr)
-        race["rounds"].append(figures)
-        Path(output).write_text(json.dumps(race, indent=1) + "\n")
-    table(output)
+def wide_resnet(path: str) -> Sides:
+    ours = {"dataset_path": path, "epoch_length": 3} | BRIEF
+    return {
+        "--stock": Ours(ours | {"stock": True}),
+        "baseline": Baseline({"folder": path, "steps": 3}),
+        "default": Ours(ours),
+        "amp": Ours(ours | {"precision": "amp"}),
+    }
 
 
-def table(path: str) -> None:
-    rounds = json.loads(Path(path).read_text())["rounds"]
-    speeds = {name: [figures[name]["samples_per_second"] for figures in rounds] for name in SIDES}
-    print("| side | images/s (range) | times the baseline (95% interval) | peak memory, MiB (range) |")
-    print("| --- | --- | --- | --- |")
-    for name in SIDES:
-        label = f"{name} (emulated)" if rounds[0][name].get("emulated") else name
-        ratio = "1" if name == "baseline" else paired_ratio(speeds[name], speeds["baseline"])
-        memory = [figures[name]["peak_memory_bytes"] / 2**20 for figures in rounds]
-        print(f"| {label} | {_spread(speeds[name], 1)} | {ratio} | {_spread(memory, 0)} |")
-    print(f"\nA step of amp takes {paired_ratio(speeds['fp32'], speeds['amp'])} times a step of fp32.")
+def resnet50(path: None) -> Sides:
+    return {
+        "baseline": Baseline({"model": "resnet50", "batch_size": 32, "fixed_batch": True, "steps": 2}),
+        "default": Ours(FIXED_BATCH | {"epoch_length": 2}),
+    }
 
 
-def _spread(values: list[float], decimals: int) -> str:
-    return "{:,.{d}f} ({:,.{d}f} to {:,.{d}f})".format(statistics.median(values), min(values), max(values), d=decimals)
+def speed_ups(path: str) -> Sides:
+    ours = {"dataset_path": path, "epoch_length": 3} | BRIEF
+    names = ("retain_heap", "resident_data", "fused_optimizer", "channels_last", "lower_convs")
+    return {"default": Ours(ours)} | {f"--{name}=false": Ours(ours | {name: False}) for name in names}
 
 
-def _run_product(command: list[str], steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "result.json")
-        _output_of(
-            [*command, f"--epoch_length={steps}", "--max_epochs=1", "--evaluate=none", "--quiet", f"--output={path}"]
-        )
-        result = json.loads(path.read_text())
-    figures = {name: result["summary"][name] for name in ("samples_per_second", "peak_memory_bytes")}
-    return figures | {"emulated": result["emulated"], "step_seconds": result["step_seconds"]}, result["environment"]
+def other_models(path: None) -> Sides:
+    workloads = {
+        "mobilenet_v3_large, batch 16": FIXED_BATCH | {"model": "mobilenet_v3_large", "batch_size": 16},
+        "convnext_tiny, batch 4": FIXED_BATCH | {"model": "convnext_tiny", "batch_size": 4, "lr": 0.001},
+        "vit_b_16, batch 2": FIXED_BATCH | {"model": "vit_b_16", "batch_size": 2, "lr": 0.001},
+        "resnet50, batch 2": FIXED_BATCH | {"batch_size": 2, "lr": 0.001},
+        "wide_resnet50_2 at 32 px, batch 8": {"batch_size": 8} | BRIEF,
+    }
+    return {
+        f"{name}: {side}": Ours(options | {"epoch_length": 3, "stock": side == "--stock"})
+        for name, options in workloads.items()
+        for side in ("--stock", "default")
+    }
 
 
-def _output_of(command: list[str]) -> str:
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+def phases(path: str) -> Sides:
+    wide = {"dataset_path": path, "epoch_length": 3, "phases": True, "diagnose": True} | BRIEF
+    return {
+        "wide_resnet50_2": Ours(wide),
+        "resnet50": Ours({"recipe": "synthetic-resnet50", "epoch_length": 3, "diagnose": True}),
+    }
+
+
+def learning(path: str) -> Sides:
+    ours = {"dataset_path": path, "model": "resnet18", "batch_size": 64, "max_epochs": 4}
+    precisions = ("fp32", "amp-bf16", "amp-fp16")
+    return {"fp32 --stock": Ours(ours | {"stock": True})} | {p: Ours(ours | {"precision": p}) for p in precisions}
+
+
+def sync(path: str) -> Sides:
+    ours = {"dataset_path": path, "model": "resnet18", "batch_size": 32, "epoch_length": 12, "backend": "gloo"} | BRIEF
+    return {name: Ours(ours | {"sync": name}) for name in ("allreduce", "fp16", "powersgd", "partial")}
+
+
+RACES = {race.__name__: race for race in (wide_resnet, resnet50, speed_ups, other_models, phases, learning, sync)}
+
+
+def main(name: str, path: str | None = None, rounds: int = 3, output: str | None = None) -> None:
+    sides = RACES[name](path and str(path))
+    runs: dict[str, list[dict[str, object]]] = {side: [] for side in sides}
+    for number, side in in_turn(sides, rounds):
+        runs[side].append(figures := sides[side].run(seed=number))
+        if figures["status"] != "completed":
+            sys.exit(f"{side}: {figures['status']}")
+        print(f"round {number + 1}, {side}: {figures['samples_per_second']:.1f} images/s", flush=True)
+    store(output, {"runs": runs}, on_cpu=name == "sync")
 
 
 if __name__ == "__main__":
-    fire.Fire({"run": run, "table": table})
+    fire.Fire(main)
