@@ -151,21 +151,22 @@ def _resolve_sync(config: RunConfig, device: torch.device) -> RunConfig:
 
 def resolve_for_data(config: RunConfig, data: Dataset, device: torch.device, cores: int | None = None) -> RunConfig:
     """`cores` is this rank's share of the machine."""
-    recipe = config.chosen_recipe
     config = config.with_defaults(
         {
             "dataset": data.name,
             "num_classes": data.num_classes,
             "image_size": _default_image_size(config, data),
-            "evaluate": "epoch"
-            if config.target_accuracy
-            else recipe.defaults["evaluate"]
-            if len(data.test)
-            else "none",
+            "evaluate": _default_evaluation(config, data),
         }
     )
     _check_fit(config, data)
     return _resolve_loading(config, data, device, cores or usable_cores())
+
+
+def _default_evaluation(config: RunConfig, data: Dataset) -> object:
+    if config.target_accuracy:
+        return "epoch"
+    return config.chosen_recipe.defaults["evaluate"] if len(data.test) else "none"
 
 
 def _default_image_size(config: RunConfig, data: Dataset) -> object:

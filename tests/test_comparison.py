@@ -209,6 +209,9 @@ def test_the_gate_matches_each_setting_of_two_folders():
     assert compare(both(100, 300), both(100, 300)[:3]).check(5).exit_code == 3
     with pytest.raises(ConfigError, match="needs two sides"):
         compare(repeats(1, 2)).check(5)
+    with pytest.raises(ConfigError, match="needs two sides"):
+        compare(folder_of("base", both(100, 300))).check(5)
+    assert compare(*both(100, 300)).check(5).exit_code == 0
 
 
 def test_compare_and_report_import_no_torch():

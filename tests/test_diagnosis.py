@@ -94,6 +94,21 @@ def test_a_slow_loader_is_found_and_the_run_is_unchanged(run, monkeypatch):
     assert "Diagnosis: input-bound" in format_summary(slowed)
 
 
+@pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
+def test_resume_replaces_only_the_jobs_own_trace(name, run):
+    job = {"model": tiny, "trace": name, "checkpoint_dir": "saved", "resume": True}
+    Path(name).write_text("mine")
+    with pytest.raises(ResultFileError, match="Choose another --trace"):
+        run(**job)
+    Path(name).unlink()
+    run(**job)
+    first = Path(name).read_bytes()
+    with pytest.raises(ResultFileError, match="Choose another --trace"):
+        run(**job | {"checkpoint_dir": "another"})
+    assert run(max_epochs=2, **job).warnings == []
+    assert Path(name).read_bytes() != first
+
+
 def test_the_trace_holds_extra_steps_that_are_not_in_the_result(run):
     result = run(model=tiny, trace="deep/trace.json")
     names = [event.get("name", "") for event in json.loads(Path("deep/trace.json").read_text())["traceEvents"]]

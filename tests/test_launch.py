@@ -148,6 +148,16 @@ def test_both_nodes_show_the_first_error(start, sabotage):
 
 
 @pytest.mark.slow
+def test_a_signal_to_one_node_ends_both_as_interrupted(start, sabotage):
+    sabotage("time.sleep(10_000)")
+    nodes = two_nodes(start, "--output=result.json")
+    assert wait_until(Path("training").exists, seconds=200)
+    nodes[1].terminate()
+    assert [exit_code for _, _, exit_code in finish(nodes)] == [130, 130]
+    assert load("result.json").status == "interrupted"
+
+
+@pytest.mark.slow
 def test_tasks_of_a_slurm_step(start):
     step = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
     step["MASTER_PORT"] = str(free_port())

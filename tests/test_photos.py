@@ -6,12 +6,13 @@ import pytest
 import torch
 from PIL import Image
 from scipy import stats
-from support import epoch_of, loaders_for, resolved, write_photos
+from support import CPU, epoch_of, loaders_for, resolved, write_photos
 from torchvision import datasets, transforms
 
 from ignite_bench import ConfigError, DataError
 from ignite_bench.data.images import open_image
 from ignite_bench.data.transforms import random_box
+from ignite_bench.data.workers import OnFault, Request, Workers
 
 TO_TENSOR = [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 
@@ -116,3 +117,15 @@ def test_a_truncated_image_is_named_from_inside_a_worker(photos, run):
     with pytest.raises(DataError, match=r"^Cannot read photos/train/dog/1.jpg: .*truncated") as raised:
         run(dataset_path=photos, batch_size=4, image_size=32, num_workers=1, debug=True)
     assert "serve" in [frame.name for frame in raised.traceback]
+
+
+def test_a_spare_image_that_cannot_be_read_twice_still_fills_the_batch():
+    def read_and_remove(source, row):
+        pixels = torch.from_numpy(np.array(open_image(source)))
+        Path(source).unlink()
+        return pixels
+
+    Image.new("RGB", (2, 2), (7, 7, 7)).save("good.png")
+    request = Request(read_and_remove, OnFault.REPLACE, ["good.png", "missing.png"], [[0], [1]], [3, 4])
+    [(images, labels)] = Workers(0, CPU).serve([request])
+    assert (images.unique().tolist(), labels.tolist()) == ([7], [3, 3])

@@ -33,6 +33,10 @@ def batch_words(batch_size: int, world_size: int) -> str:
     return f"batch {batch_size} on each of {world_size} ranks (global batch {batch_size * world_size})"
 
 
+def hardware_words(environment: Record) -> str:
+    return " and ".join(dict.fromkeys(device["name"] for device in environment.get("devices") or []))
+
+
 def caveats_of(result: RunResult) -> list[str]:
     synthetic, shortened = result.dataset.get("synthetic"), result.summary.get("shortened")
     return caveats(synthetic=bool(synthetic), shortened=bool(shortened), emulated=result.emulated)
@@ -168,11 +172,10 @@ def _rank_rows(result: RunResult) -> Rows:
 
 def _setting_rows(result: RunResult) -> Rows:
     config, dataset, environment = result.config, result.dataset, result.environment
-    names = dict.fromkeys(device["name"] for device in environment["devices"])
     speed_ups = [name for name in SPEED_UPS if config[name]]
     if config["compile"]:
         speed_ups.append(f"compile {config['compile']}")
-    device = f"{config['device']}: {' and '.join(names)}, {units.count(config['threads'], 'thread')}"
+    device = f"{config['device']}: {hardware_words(environment)}, {units.count(config['threads'], 'thread')}"
     if config["num_workers"]:
         device += f", {units.count(config['num_workers'], 'loader worker')}"
     images = f"{dataset['train_samples']:,} training and {dataset['test_samples']:,} test images"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ignite_bench.analysis.summary import hardware_words
 from ignite_bench.records.command_line import as_typed
 from ignite_bench.records.config import only_reports
 from ignite_bench.records.errors import CheckpointError
@@ -60,7 +61,6 @@ def _data(fields: Record) -> str:
 
 def _machine(fields: Record) -> str:
     environment, config = fields["environment"], fields["config"]
-    names = " and ".join(dict.fromkeys(device["name"] for device in environment["devices"]))
     driver = f", driver {environment['driver']}" if environment["driver"] else ""
     use = f"{config['threads']} threads, {config['num_workers']} workers"
-    return f"{names} (torch {environment['versions']['torch']}{driver}, {use})"
+    return f"{hardware_words(environment)} (torch {environment['versions']['torch']}{driver}, {use})"

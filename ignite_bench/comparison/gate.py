@@ -20,7 +20,8 @@ class Check:
 def check_not_slower(rows: Sequence[Row], percent: float) -> Check:
     """Slower means that images/s are more than `percent` below BASE's."""
     base, new = ([row for row in rows if row.side.argument == number] for number in (0, 1))
-    if len(rows) == 2:
+    # Loose results may make the two sides. One folder may not: NEW was probably an empty variable.
+    if len(rows) == 2 and not (len(base) == 2 and base[0].side.is_folder):
         base, new = [rows[0]], [rows[1]]
     if not new or len(base) + len(new) < len(rows):
         raise ConfigError("--fail_if_slower needs two sides. Give BASE and NEW, each a result file or a folder.")

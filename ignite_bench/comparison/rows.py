@@ -32,7 +32,7 @@ class Row:
         return repeat_command(self.side.typical, with_seed=not self.side.typical.sweep or "seed" in self.side.swept)
 
     def to_dict(self) -> Record:
-        side, reached = self.side, self.side.summaries("seconds_to_accuracy")
+        side = self.side
         return {
             "setting": self.label,
             **{name: side.typical.config.get(name) for name in ("model", "precision", "dataset_path", "batch_size")},
@@ -47,7 +47,7 @@ class Row:
             "peak_memory_bytes": self.peak_memory_bytes,
             "accuracy": self.accuracy,
             **_with_ends("accuracy_change", self.accuracy_change),
-            "seconds_to_accuracy": fmean(reached) if reached and len(reached) == len(side.timed) else None,
+            "seconds_to_accuracy": side.seconds_to_accuracy,
             "scaling": self.scaling and self.scaling.kind,
             **_with_ends("scaling_efficiency", self.scaling.efficiency if self.scaling else None),
             "command": self.command,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from ignite_bench.analysis.summary import caveats_of
+from ignite_bench.analysis.summary import caveats_of, hardware_words
 from ignite_bench.records.command_line import command_line
 from ignite_bench.records.config import OPTIONS, RunConfig, only_reports
 from ignite_bench.records.kinds import FROM_PYTHON
@@ -82,6 +82,12 @@ class Side:
     def summaries(self, name: str) -> list[float]:
         return [value for run in self.timed if (value := run.summary.get(name)) is not None]
 
+    @property
+    def seconds_to_accuracy(self) -> float | None:
+        """Only if every run reached the target: the mean of those that did would flatter the side."""
+        reached = self.summaries("seconds_to_accuracy")
+        return fmean(reached) if reached and len(reached) == len(self.timed) else None
+
     @cached_property
     def accuracies(self) -> dict[object, float]:
         """By seed: two runs with one seed are no two samples of the accuracy."""
@@ -103,9 +109,8 @@ def settings_of(run: RunResult) -> Record:
 
 def machine_of(run: RunResult) -> Record:
     environment = run.environment
-    names = dict.fromkeys(device["name"] for device in environment.get("devices") or [])
     return {
-        "hardware": " and ".join(names) or None,
+        "hardware": hardware_words(environment) or None,
         **{name: _as_text(environment.get(name)) for name in ("driver", "cpu", "cores", "platform")},
         **(environment.get("versions") or {}),
         **{name: _as_text(environment.get(name)) for name in ("tf32", "deterministic_algorithms")},

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from ignite_bench.analysis import units
 from ignite_bench.comparison.differences import differing
@@ -79,10 +78,10 @@ def _speed_up(row: Row) -> str | None:
 def _time_to_accuracy(row: Row) -> str | None:
     if not row.side.settings["target_accuracy"] or not row.speed:
         return None
-    reached, runs = row.side.summaries("seconds_to_accuracy"), len(row.side.timed)
-    if len(reached) == runs:
-        return units.duration(fmean(reached))
-    return f"not reached in {runs - len(reached)} of {runs}" if reached else "not reached"
+    if (seconds := row.side.seconds_to_accuracy) is not None:
+        return units.duration(seconds)
+    reached, runs = len(row.side.summaries("seconds_to_accuracy")), len(row.side.timed)
+    return f"not reached in {runs - reached} of {runs}" if reached else "not reached"
 
 
 def _notes(row: Row, shared: Sequence[str]) -> str:

@@ -66,9 +66,11 @@ class _Server(torch.utils.data.Dataset[Answer]):
             return Answer(None, list(faults.values()))
         samples = [(image, request.labels[position]) for position, image in images.items()]
         for position, spare in zip(faults if request.on_fault is OnFault.REPLACE else (), cycle(images)):
-            samples.append(
-                (request.transform(request.sources[spare], request.plan_rows[position]), request.labels[spare])
-            )
+            try:
+                image = request.transform(request.sources[spare], request.plan_rows[position])
+            except UnreadableFile:  # it was read a moment ago, but perhaps only down to another crop
+                image = images[spare]
+            samples.append((image, request.labels[spare]))
         return Answer(default_collate(samples), list(faults.values()))
 
 

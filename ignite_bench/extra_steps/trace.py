@@ -1,7 +1,11 @@
 """--trace: a few steps under torch.profiler, for Perfetto or chrome://tracing."""
 
 import gzip
+import hashlib
+import os
 import tempfile
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import ignite.distributed as idist
@@ -17,6 +21,17 @@ from ignite_bench.records.errors import ResultFileError
 from ignite_bench.records.files import write_atomically
 
 TRACED_STEPS = 3
+HEAD_BYTES = 2**20  # a trace's metadata comes before its events
+
+
+def may_replace_trace(config: RunConfig) -> bool:
+    """A requeued job may replace the trace that it wrote itself, and no other file."""
+    path = Path(str(config.trace)).expanduser()
+    with suppress(OSError, EOFError, zlib.error):
+        if config.resume and not config.overwrite and path.is_file():
+            with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+                return _owner(config).encode() in file.read(HEAD_BYTES)
+    return config.overwrite
 
 
 def write_trace(learner: Learner, loader: Loader, config: RunConfig, device: torch.device) -> list[str]:
@@ -31,6 +46,8 @@ def write_trace(learner: Learner, loader: Loader, config: RunConfig, device: tor
     timetable = schedule(wait=0, warmup=1, active=TRACED_STEPS, repeat=1)
     with profile(activities=activities, schedule=timetable, record_shapes=True, acc_events=True) as profiler:
         engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: profiler.step())
+        if config.checkpoint_dir:
+            profiler.preset_metadata_json("ignite_bench_job", f'"{_owner(config)}"')
         engine.run(loader, epoch_length=steps)
     path = Path(str(config.trace)).expanduser()
     try:
@@ -38,7 +55,12 @@ def write_trace(learner: Learner, loader: Loader, config: RunConfig, device: tor
             profiler.export_chrome_trace(f"{scratch}/trace.json")
             content = Path(scratch, "trace.json").read_bytes()
         packed = gzip.compress(content) if path.suffix == ".gz" else content
-        write_atomically(path, packed, config.overwrite or config.resume, "trace")
+        write_atomically(path, packed, may_replace_trace(config), "trace")
     except (OSError, ResultFileError) as error:
         return [f"The trace was not written. {error}"]
     return []
+
+
+def _owner(config: RunConfig) -> str:
+    """A job is known by its checkpoint folder. Traces are passed around, so they do not hold the path itself."""
+    return hashlib.sha256(os.fsencode(Path(str(config.checkpoint_dir)).expanduser().resolve())).hexdigest()

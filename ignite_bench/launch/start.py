@@ -7,6 +7,7 @@ from pathlib import Path
 from ignite_bench.analysis.draft import Draft, Note
 from ignite_bench.checkpointing.matching import binding
 from ignite_bench.data.sources import download_if_missing
+from ignite_bench.extra_steps.trace import may_replace_trace
 from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.placement import ONE_CHILD, Placement
 from ignite_bench.launch.supervisor import supervise
@@ -44,7 +45,7 @@ def start_run(config: RunConfig, placement: Placement | None, draft: Draft, mail
 
 def check_other_outputs(config: RunConfig) -> None:
     if config.trace:
-        check_writable(Path(config.trace).expanduser(), config.overwrite or config.resume, "trace")
+        check_writable(Path(config.trace).expanduser(), may_replace_trace(config), "trace")
     if config.tensorboard:
         import_extra("tensorboard", "--tensorboard")
         check_writable(Path(config.tensorboard, "events").expanduser(), overwrite=True, option="tensorboard")
