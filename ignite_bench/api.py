@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import Source, gather
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.console import show
-from ignite_bench.records.errors import RunError
+from ignite_bench.records.errors import Interrupted, RunError
 from ignite_bench.records.result import RunResult
 from ignite_bench.reports.writing import write_report
 from ignite_bench.sweeps.plan import Sweep
@@ -29,7 +30,8 @@ def run(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> R
     `output` is given. Failures raise a subclass of `BenchError`.
     """
     config = RunConfig.from_options({"dataset_path": dataset_path, **options})
-    return carry_out(config, print_summary=not config.quiet)
+    with _plain_interrupt():
+        return carry_out(config, print_summary=not config.quiet)
 
 
 def sweep(dataset_path: object = None, **options: Any) -> Comparison:
@@ -39,7 +41,8 @@ def sweep(dataset_path: object = None, **options: Any) -> Comparison:
     """
     from ignite_bench.sweeps.running import run_sweep
 
-    return run_sweep(Sweep.from_options({"dataset_path": dataset_path, **options}))
+    with _plain_interrupt():
+        return run_sweep(Sweep.from_options({"dataset_path": dataset_path, **options}))
 
 
 def compare(*results: Source) -> Comparison:
@@ -72,7 +75,7 @@ def attach(
     from ignite_bench.recorder import Recorder
 
     config = RunConfig.from_options({"device": device, "warmup_steps": warmup_steps})
-    labels = {"model": model and str(model), "precision": precision and str(precision)}
+    labels = {"model": str(model) if model else None, "precision": str(precision) if precision else None}
     return Recorder(engine, config, labels, batch_size)
 
 
@@ -100,3 +103,14 @@ def carry_out(asked: RunConfig, print_summary: bool, default_output: Path | None
         raise RunError(str(outcome.saving_error), outcome.result) from outcome.saving_error
     assert outcome.result
     return outcome.result
+
+
+@contextmanager
+def _plain_interrupt() -> Iterator[None]:
+    """For a subclass, Python would exit 1 instead of dying of the signal, and a shell's loop would go on."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        plain = KeyboardInterrupt() if isinstance(stop, Interrupted) else stop
+        vars(plain)["result"] = getattr(stop, "result", None)
+        raise plain from None

@@ -7,7 +7,6 @@ import ctypes
 import mmap
 import os
 import platform
-import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +55,8 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
 
 def _addresses_are_free() -> bool:
     """Not under `ulimit -v` or -d, nor where the kernel promises memory for each."""
+    import resource  # late, as only Unix has it
+
     limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     try:
         is_strict = Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"

@@ -11,7 +11,7 @@ import torchvision
 from small_models import scripted, tiny
 from support import ROOT, write_cifar, write_photos
 
-from ignite_bench import CheckpointError, ConfigError, Interrupted, ResultFileError, load
+from ignite_bench import CheckpointError, ConfigError, ResultFileError, load
 
 RECIPE = {"momentum": 0.9, "lr_schedule": "cosine", "max_epochs": 3, "evaluate": "epoch", "phases": True}
 SAVED = {"checkpoint_dir": "saved", "resume": True}
@@ -30,7 +30,7 @@ def assert_same_learning(one, other, folders=("saved", "unbroken")):
 @pytest.fixture
 def interrupted(run, monkeypatch):
     def interrupted(**options):
-        with monkeypatch.context() as patch, pytest.raises(Interrupted) as raised:  # noqa: PT012
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as raised:  # noqa: PT012
             patch.setenv("AT_STEP_8", "raise KeyboardInterrupt")
             run(model=scripted, **SAVED | options)
         return raised.value.result
@@ -117,14 +117,14 @@ def test_other_settings_or_data_are_refused_with_the_difference(run, interrupted
 def test_a_requeued_finished_job_keeps_its_result_if_it_is_interrupted(run, monkeypatch):
     finished = run(model=scripted, output="result.json", evaluate="end", **SAVED)
     monkeypatch.setenv("AT_STEP_1", "raise KeyboardInterrupt")
-    with pytest.raises(Interrupted):
+    with pytest.raises(KeyboardInterrupt):
         run(model=scripted, output="result.json", evaluate="end", **SAVED)
     assert load("result.json") == finished
 
 
 def test_a_job_that_ended_before_its_first_checkpoint_starts_again_over_its_own_result_only(run, monkeypatch):
     monkeypatch.setenv("AT_STEP_3", "raise KeyboardInterrupt")
-    with pytest.raises(Interrupted):
+    with pytest.raises(KeyboardInterrupt):
         run(model=scripted, output="result.json", **SAVED)
     monkeypatch.delenv("AT_STEP_3")
     with pytest.raises(ResultFileError, match="already exists"):

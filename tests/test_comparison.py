@@ -10,7 +10,7 @@ from made_up import folder_of, repeats, result
 from scipy import stats
 from support import ROOT, command
 
-from ignite_bench import ConfigError, ResultFileError, compare
+from ignite_bench import ConfigError, ResultFileError, compare, load
 from ignite_bench.cli.main import main
 from ignite_bench.comparison.intervals import ratio
 
@@ -212,6 +212,30 @@ def test_the_gate_matches_each_setting_of_two_folders():
     with pytest.raises(ConfigError, match="needs two sides"):
         compare(folder_of("base", both(100, 300))).check(5)
     assert compare(*both(100, 300)).check(5).exit_code == 0
+
+
+def test_the_gate_matches_results_that_are_older_than_an_option():
+    def both(**options):
+        return [*repeats(100, 101, 102, lr=1, **options), *repeats(300, 301, 302, lr=2, **options)]
+
+    assert "fast_crops" not in result(1).config
+    assert compare(both(), both(fast_crops=True)).check(5).exit_code == 0
+    assert "--fast_crops=false" in compare(both()).fastest_command
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"config": {"own_engine": True, "model": "mine", "precision": False, "milestones": [30, 60]}},
+        {"metrics": {"test": {"accuracy": 0.9}}},
+        {"summary": {"samples_per_second": 0.0}},
+    ],
+)
+def test_what_users_of_attach_have_stored_opens_whole_and_compares(change):
+    stored = result(100, fields=change)
+    stored.save("mine.json")
+    assert load("mine.json") == stored
+    assert len(compare(result(100), "mine.json").to_dicts()) == 2
 
 
 def test_compare_and_report_import_no_torch():

@@ -16,7 +16,7 @@ import torch
 from small_models import hungry, scripted, tiny
 from support import is_alive, wait_until, write_photos
 
-from ignite_bench import BenchError, DataError, Interrupted, OutOfMemory, compare, load
+from ignite_bench import BenchError, DataError, OutOfMemory, compare, load
 from ignite_bench.launch.failures import Failure, blame
 from ignite_bench.signals import ECHO_SECONDS
 
@@ -155,15 +155,16 @@ def test_an_unreadable_image_in_mid_run_keeps_the_epochs_before(run, monkeypatch
 
 def test_python_gets_the_result_with_the_interruption(run, monkeypatch):
     monkeypatch.setenv("AT_STEP_8", "os.kill(os.getpid(), 15); time.sleep(100)")
-    with pytest.raises(Interrupted) as raised:
+    with pytest.raises(KeyboardInterrupt) as raised:
         run(model=scripted, max_epochs=3)
     assert (raised.value.result.status, raised.value.result.epochs[0]["steps"]) == ("interrupted", 5)
+    assert raised.type is KeyboardInterrupt  # only then does a script that does not catch it exit 130
 
 
 def test_a_signal_that_a_library_swallows_still_ends_the_run(run, monkeypatch):
     time.sleep(ECHO_SECONDS)
     monkeypatch.setenv("AT_STEP_3", "try: os.kill(os.getpid(), 15); time.sleep(100)\nexcept KeyboardInterrupt: pass")
-    with pytest.raises(Interrupted) as raised:
+    with pytest.raises(KeyboardInterrupt) as raised:
         run(model=scripted, max_epochs=3)
     assert (raised.value.result.status, len(raised.value.result.epochs)) == ("interrupted", 1)
 
@@ -186,7 +187,24 @@ def test_an_error_that_is_kept_does_not_keep_the_model(run):
     with pytest.raises(OutOfMemory) as raised:
         run(model=build)
     gc.collect()
-    assert (raised.value.result.status, len(models)) == ("out_of_memory", 0)
+    assert (raised.value.result, len(models)) == (None, 0)
+
+
+def test_a_failed_run_leaves_the_callers_own_error_alone(run):
+    try:
+        int("mine")
+    except ValueError as own:
+        with pytest.raises(OutOfMemory):
+            run(model=hungry)
+        assert own.__traceback__  # noqa: PT017
+
+
+def test_a_run_that_measured_nothing_does_not_block_the_next_try(run):
+    with pytest.raises(OutOfMemory):
+        run(model=hungry, output="result.json")
+    assert load("result.json").status == "out_of_memory"
+    assert run(model=tiny, output="result.json") == load("result.json")
+    assert [path.name for path in Path().iterdir()] == ["result.json"]
 
 
 def test_ten_runs_leave_nothing_behind(run, monkeypatch):
@@ -212,6 +230,6 @@ def test_ten_runs_leave_nothing_behind(run, monkeypatch):
     before = state()
     for fine, failing in zip(good, bad, strict=True):
         assert run(model=tiny, **fine).status == "completed"
-        with pytest.raises((BenchError, Interrupted)):
+        with pytest.raises((BenchError, KeyboardInterrupt)):
             run(**{"model": "shufflenet_v2_x0_5"} | failing)
     assert state() == before

@@ -122,7 +122,7 @@ def test_a_full_gpu_is_reported_and_emptied(run):
     with pytest.raises(OutOfMemory, match="on the GPU") as raised:
         run(dataset_path=None, model="resnet50", device="cuda", image_size=448, batch_size=2048)
     gc.collect()
-    assert raised.value.result.status == "out_of_memory"
+    assert raised.value.status == "out_of_memory"
     assert torch.cuda.memory_allocated() < before + 2**27  # cuBLAS keeps its workspaces
 
 

@@ -20,6 +20,7 @@ KEPT_ON_RESTART = (
     *("started_at", "run_id", "restarts", "warmup_seconds", "dataset", "summary", "ranks"),
     *("phases", "telemetry", "skipped_steps", "passing_warnings"),
 )
+ENDED_EARLY = ("interrupted", "out_of_memory", "failed")
 _PROCESS_TOKEN = secrets.token_hex(4)
 
 
@@ -118,10 +119,9 @@ class Draft:
 
     def may_replace_output(self) -> bool:
         earlier = _result_in(self.output) if self.output else None
-        return self.overwrite or (earlier is not None and earlier.run_id == self.fields["run_id"])
+        return self._may_replace(earlier)
 
     def save(self, result: RunResult) -> None:
-        """Replaces only this run's own earlier state, unless told to overwrite."""
         if (path := self.output) is None:
             return
         earlier = _result_in(path)
@@ -129,11 +129,18 @@ class Draft:
         is_better = earlier and earlier.status == "completed" and len(earlier.step_seconds) >= len(result.step_seconds)
         if is_own and is_better and result.status != "completed":  # a finished job was requeued
             return
-        replaces = self.overwrite or is_own
+        replaces = self._may_replace(earlier)
         if not replaces and os.path.exists(path):  # noqa: PTH110 (it does not raise)
             result.warnings.append(f"{path} appeared during the run and was kept; this result is beside it.")
             path, replaces = path.with_name(f"{path.stem}-{result.run_id}.json"), True
         result.save(path, replaces)
+
+    def _may_replace(self, earlier: RunResult | None) -> bool:
+        """This run's own earlier state, or an attempt that measured nothing, as in a search for a batch that fits."""
+        if self.overwrite or earlier is None:
+            return self.overwrite
+        is_empty = earlier.status in ENDED_EARLY and not (earlier.step_seconds or earlier.sweep)
+        return is_empty or earlier.run_id == self.fields["run_id"]
 
     def _unfinished_epoch(self) -> list[Record]:
         if not (steps := self.steps[sum(epoch["steps"] for epoch in self.epochs) :]):

@@ -1,6 +1,5 @@
 """A folder of checkpoints: one file for each rank, so that nodes need no shared disk."""
 
-import fcntl
 import os
 import re
 import zipfile
@@ -93,6 +92,8 @@ class Folder:
 
 
 def _lock_if_possible(descriptor: int) -> None:
+    import fcntl  # late, as only Unix has it
+
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

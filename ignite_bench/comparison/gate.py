@@ -39,6 +39,7 @@ def _partner(row: Row, candidates: Sequence[Row]) -> Row | None:
     own = row.side
     same = [other for other in candidates if own.swept and other.side.swept == own.swept]
     same = same or [other for other in candidates if other.side.settings == own.settings]
+    same = same or [other for other in candidates if other.side.has_options_of(own)]
     return max(same, key=lambda other: len(other.side.timed), default=None)
 
 

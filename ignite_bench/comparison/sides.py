@@ -79,6 +79,13 @@ class Side:
         counts = Counter(run.status for run in self.runs if run.status != "completed")
         return [status if n == len(self.runs) else f"{n} {status}" for status, n in counts.items()]
 
+    def has_options_of(self, other: "Side") -> bool:
+        """As far as both tell, since a result of an earlier release stores fewer."""
+        untold = self.typical.config.keys() ^ other.typical.config.keys()
+        if None in (self.typical.parameters, other.typical.parameters):
+            untold.add("parameters")
+        return all(other.settings.get(name) == value for name, value in self.settings.items() if name not in untold)
+
     def summaries(self, name: str) -> list[float]:
         return [value for run in self.timed if (value := run.summary.get(name)) is not None]
 
@@ -100,7 +107,7 @@ class Side:
 
 def settings_of(run: RunResult) -> Record:
     """Every option of this release is in it, so that results of an earlier one still match."""
-    options = _UNSET | _BEFORE_THEY_EXISTED | run.config
+    options = _UNSET | _BEFORE_THEY_EXISTED | {name: _hashable(value) for name, value in run.config.items()}
     settings = {name: value for name, value in options.items() if name not in INCIDENTAL and not only_reports(name)}
     if str(settings["model"]).startswith(FROM_PYTHON):  # many functions have the same name
         settings["parameters"] = run.parameters
@@ -128,7 +135,7 @@ def repeat_command(run: RunResult, with_seed: bool = True) -> str | None:
     """As it was typed, less what only reports. A result that does not store that gets every resolved option."""
     if run.config.get("own_engine"):
         return None
-    options = run.config if run.given_options is None else run.given_options
+    options = _BEFORE_THEY_EXISTED | run.config if run.given_options is None else run.given_options
     kept = {name: value for name, value in options.items() if name in OPTIONS and value is not _UNSET[name]}
     return command_line({n: v for n, v in kept.items() if not only_reports(n) and (with_seed or n != "seed")})
 
@@ -150,6 +157,10 @@ def _by_machine(runs: list[RunResult]) -> Iterable[list[RunResult]]:
         machine = frozenset(item for item in machine_of(known).items() if item[0] not in INCIDENTAL)
         groups.setdefault((machine, known.dataset.get("fingerprint")), []).append(run)
     return groups.values()
+
+
+def _hashable(value: object) -> object:
+    return repr(value) if isinstance(value, list | dict) else value
 
 
 def _as_text(value: object) -> str | None:

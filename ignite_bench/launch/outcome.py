@@ -1,5 +1,6 @@
 """However a run ends, it leaves a result, and that result is saved."""
 
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ def run_to_the_end(
     if run_id := output and run_being_resumed(output, config, given_options):
         known["run_id"] = run_id
     draft = Draft(output, config.overwrite, **known, given_options=given_options, sweep=sweep)
+    callers_error = sys.exc_info()[1]
     with closing(Mailbox()) as mailbox, StopSignals().caught() as signals:
         draft.listener = lambda _: signals.raise_if_swallowed()
         try:
@@ -43,7 +45,7 @@ def run_to_the_end(
             was_stopped = signals.was_received or not isinstance(error, Exception)
             outcome = _after(Interrupted() if was_stopped else error, draft)
             if not config.debug:
-                _release_tensors(error)
+                _release_tensors(error, callers_error)
         if outcome.result and (draft.has_begun or sweep or not (output and output.exists())):
             try:
                 draft.save(outcome.result)
@@ -51,14 +53,15 @@ def run_to_the_end(
                 outcome.saving_error = error
     if signals.was_received and not isinstance(outcome.error, Interrupted):
         outcome.error = Interrupted()
-        outcome.error.result = outcome.result
+        outcome.error.result = _if_measured(outcome.result)
     return outcome
 
 
 def _after(error: BaseException, draft: Draft) -> Outcome:
     if isinstance(error, Interrupted):
-        error.result = draft.result("interrupted") if draft.has_begun else None
-        return Outcome(error.result, error)
+        unfinished = draft.result("interrupted") if draft.has_begun else None
+        error.result = _if_measured(unfinished)
+        return Outcome(unfinished, error)
     if not isinstance(error, BenchError):
         raise error
     if draft.fields["stage"] == "measured":
@@ -71,13 +74,18 @@ def _after(error: BaseException, draft: Draft) -> Outcome:
     else:
         return Outcome(None, error)
     if isinstance(error, RunError):
-        error.result = result
+        error.result = _if_measured(result)
     return Outcome(result, error)
 
 
-def _release_tensors(error: BaseException | None) -> None:
+def _if_measured(result: RunResult | None) -> RunResult | None:
+    """Callers count on an error's result to have figures."""
+    return result if result and result.step_seconds else None
+
+
+def _release_tensors(error: BaseException | None, callers_error: BaseException | None) -> None:
     """A notebook keeps the last error, whose frames would keep the model and its activations."""
-    seen: set[int] = set()
+    seen = {id(callers_error)}
     while error and id(error) not in seen:
         seen.add(id(error))
         error.__traceback__ = None

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ignite_bench.records.config import OPTIONS
+
 LARGEST = 1e18  # beyond any time, count or rate, and small enough to multiply
 LARGEST_LOSS = 1e300
 STATUSES = ("running", "completed", "interrupted", "diverged", "out_of_memory", "failed")
@@ -57,6 +59,11 @@ def _scalar(value: Any) -> bool:
     return not isinstance(value, list | dict)
 
 
+def _label(value: Any) -> bool:
+    """Earlier releases stored a false one as it was given."""
+    return _text(value) or value == 0
+
+
 def _amount(value: Any) -> bool:
     return type(value) in (float, int) and 0 <= value < LARGEST
 
@@ -77,9 +84,10 @@ def _all_optional(test: Test, *names: str) -> dict[str, Test]:
     return {f"{name}?": test for name in names}
 
 
-_SCORES = {"accuracy?": _amount, "top5?": _amount, "loss": _loss, "samples": _amount}
-_CONFIG = {"*": _scalar} | _all_optional(_amount, "batch_size", "global_batch_size")
-_CONFIG |= _all_optional(_text, "model", "precision", "device") | {"target_accuracy?": _amount}
+# Users of `attach` fill in scores and settings of their own.
+_SCORES = {"loss": _loss} | _all_optional(_amount, "accuracy", "top5", "samples")
+_CONFIG = _all_optional(_scalar, *OPTIONS) | _all_optional(_label, "model", "precision") | {"device?": _text}
+_CONFIG |= _all_optional(_amount, "batch_size", "global_batch_size", "target_accuracy")
 
 RESULT_SHAPE = {
     "status": lambda value: value in STATUSES,
@@ -103,7 +111,8 @@ RESULT_SHAPE = {
     "warmup_seconds": _amount,
     "warnings": [_text],
     "summary": {
-        **_all_optional(_positive, "samples_per_second", "mean_epoch_seconds"),
+        "samples_per_second?": lambda value: value == 0 or _positive(value),
+        "mean_epoch_seconds?": _positive,
         **_all_optional(_amount, "peak_memory_bytes", "seconds_to_accuracy"),
         "shortened?": _switch,
     },
