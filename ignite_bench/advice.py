@@ -36,6 +36,8 @@ def warnings_for(config: RunConfig, data: Dataset, device: torch.device) -> list
         warnings.append("With --warmup_steps 0, start-up costs such as autotuning and compiling are in the time.")
     elif config.compile and config.warmup_steps < 3 and device.type == "cuda":
         warnings.append("Recording CUDA graphs takes three steps, so some of it may be timed. Raise --warmup_steps.")
+    if config.target_accuracy and config.evaluate == "end":
+        warnings.append("Time to accuracy is the whole run's, as only its end is evaluated. Use --evaluate epoch.")
     if config.sync_bn and config.phases:
         warnings.append("What --sync_bn exchanges counts as forward and backward, not as communication.")
     if device.type == "cuda":

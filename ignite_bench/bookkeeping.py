@@ -73,7 +73,7 @@ class Bookkeeper:
             self._progress.say(f"Resuming after epoch {resumed_after}")
         else:
             self._draft.update(warmup_seconds=seconds)
-        if self._has_ranks:
+        if self._has_ranks and self._draft.has_epochs_left:
             ranks = from_all_ranks(describe_rank(idist.get_rank(), self._device) | {"solo_step_seconds": solo_seconds})
             self._draft.update(ranks=ranks)
             self.warn(straggler_warnings(ranks))

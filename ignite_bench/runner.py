@@ -9,7 +9,6 @@ from ignite.engine import Engine, Events
 from ignite_bench.advice import warnings_for
 from ignite_bench.agreement import check_ranks_agree, physical, ranks_on_this_host, share_of_cores
 from ignite_bench.analysis.draft import Draft
-from ignite_bench.analysis.statistics import reaches
 from ignite_bench.analysis.summary import batch_words, caveats
 from ignite_bench.analysis.units import count
 from ignite_bench.bookkeeping import Bookkeeper, describe_run
@@ -33,7 +32,7 @@ from ignite_bench.handlers.timers import EpochTimer
 from ignite_bench.handlers.windows import LogWindows
 from ignite_bench.models.build import build_model, fit_speed_ups
 from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import BenchError, RunError
+from ignite_bench.records.errors import BenchError, RunError, smaller_batch
 from ignite_bench.records.result import RunResult
 from ignite_bench.resolution import resolve_for_data, resolve_for_device
 from ignite_bench.schedules import Schedule
@@ -59,7 +58,7 @@ def measure(asked: RunConfig, draft: Draft | None = None) -> RunResult:
     except BenchError:
         raise
     except Exception as error:
-        raise RunError.caused_by(error, config.batch_size) from error
+        raise RunError.caused_by(error, smaller_batch(config.batch_size, asked.global_batch_size)) from error
     return draft.result("completed")
 
 
@@ -113,7 +112,7 @@ def _run(config: RunConfig, data: Dataset, device: torch.device, draft: Draft, c
     if config.target_accuracy:
         stop_at_accuracy(trainer, history, config.target_accuracy)
 
-    if len(history.epochs) < config.max_epochs and not any(reaches(e, config.target_accuracy) for e in history.epochs):
+    if draft.has_epochs_left:
         trainer.run(loaders.train, max_epochs=config.max_epochs)
     if windows.has_diverged:
         return

@@ -132,11 +132,24 @@ def test_a_job_that_ended_before_its_first_checkpoint_starts_again_over_its_own_
     assert run(model=scripted, output="result.json", **SAVED) == load("result.json")
 
 
+def test_a_job_whose_checkpoint_is_lost_keeps_its_earlier_figures(run, interrupted):
+    before = interrupted(output="result.json", max_epochs=2)
+    shutil.rmtree("saved")
+    again = run(model=scripted, output="result.json", max_epochs=2, **SAVED)
+    [aside] = Path().glob("result-earlier-*.json")
+    assert (load(aside), load("result.json"), again.restarts) == (before, again, None)
+    assert [aside.name in warning for warning in again.warnings] == [True]
+
+
 def test_a_machine_with_other_cores_may_continue_with_a_warning(run):
     run(model=tiny, **SAVED)
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 1)
     try:
+        finished = run(model=tiny, **SAVED)
+        assert (finished.environment["threads"], finished.config["threads"]) == (threads, threads)
+        assert "nothing was trained" in finished.warnings[-1]
+        assert "two machines" not in str(finished.warnings)
         assert any("mix two machines" in warning for warning in run(model=tiny, max_epochs=2, **SAVED).warnings)
     finally:
         torch.set_num_threads(threads)

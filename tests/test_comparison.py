@@ -158,6 +158,34 @@ def test_one_sweep_on_two_machines_is_not_pooled_and_each_scales_from_its_own_ba
     assert efficiencies == [None, pytest.approx(0.9)] * 2
 
 
+def test_a_sweep_that_was_continued_on_another_machine_misses_no_repeat():
+    runs = swept(0, 200, 201, 202, planned=3)
+    runs[2].environment["driver"] = "newer"
+    assert not any("missing" in warning for warning in compare(folder_of("new", runs)).warnings)
+
+
+def test_a_launchers_ranks_are_told_apart_by_their_hosts_and_named_in_the_command():
+    def launched(*hosts):
+        fields = {"world_size": 4, "ranks": [{"host": host} for host in hosts], "given_options": {}}
+        return result(100, backend="nccl", fields=fields)
+
+    commands = [row["command"].split()[4:] for row in compare([launched(*"aaaa"), launched(*"aabb")]).to_dicts()]
+    assert commands == [
+        ["--backend=nccl", "--nproc_per_node=4"],
+        ["--backend=nccl", "--nproc_per_node=2", "--nnodes=2"],
+    ]
+
+
+def test_an_interrupted_repeat_does_not_cost_a_setting_its_win_but_a_failed_one_does():
+    def with_third_repeat(status):
+        return compare(
+            repeats(100, 101), repeats(150, 151, lr=2), [*repeats(200, 201, lr=3), result(9, 0, status, lr=3)]
+        )
+
+    assert with_third_repeat("interrupted").verdict.startswith("The fastest is lr=3")
+    assert with_third_repeat("diverged").verdict.startswith("The fastest that reliably completed is lr=2")
+
+
 def test_a_sweep_with_missing_repeats_does_not_pass_the_gate():
     assert compare(repeats(99, 100), folder_of("new", swept(0, 200, 201, planned=3))).check(5).exit_code == 3
 

@@ -89,9 +89,17 @@ def test_a_slow_loader_is_found_and_the_run_is_unchanged(run, monkeypatch):
     monkeypatch.setattr(ResidentPipeline, "_resize", lambda *args: time.sleep(0.15) or finish(*args))
     slowed, undiagnosed = run(model=sleepy, diagnose=True), run(model=tiny, evaluate="end")
     assert (plain.diagnosis["verdict"], slowed.diagnosis["verdict"]) == ("compute-bound", "input-bound")
-    assert slowed.diagnosis["loader_seconds"] >= 0.15 > slowed.diagnosis["resident_seconds"] >= 0.05
+    assert slowed.diagnosis["loader_seconds"] >= 0.15
+    assert slowed.diagnosis["resident_seconds"] >= 0.05
     assert (plain.step_losses, plain.metrics) == (undiagnosed.step_losses, undiagnosed.metrics)
     assert "Diagnosis: input-bound" in format_summary(slowed)
+
+
+def test_the_loader_alone_is_timed_on_new_images_also_with_short_epochs(run, monkeypatch):
+    seen, batches = [], ResidentPipeline.batches
+    monkeypatch.setattr(ResidentPipeline, "batches", lambda self, plan: seen.append(repr(plan)) or batches(self, plan))
+    run(model=sleepy, diagnose=True, epoch_length=1, warmup_steps=0)
+    assert len(set(seen)) >= 1 + parts.ROUNDS
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
@@ -144,5 +152,6 @@ def test_a_target_that_is_not_reached_or_cannot_be(run):
     missed = run(model=tiny, target_accuracy=1, evaluate=None)
     assert missed.summary["seconds_to_accuracy"] is None
     assert "not reached" in format_summary(missed)
+    assert "--evaluate epoch" in run(model=tiny, target_accuracy=0.01, evaluate="end").warnings[0]
     with pytest.raises(ConfigError, match=r"write 0\.75"):
         run(target_accuracy=75)

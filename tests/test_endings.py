@@ -18,6 +18,7 @@ from support import is_alive, wait_until, write_photos
 
 from ignite_bench import BenchError, DataError, OutOfMemory, compare, load
 from ignite_bench.launch.failures import Failure, blame
+from ignite_bench.records.errors import smaller_batch
 from ignite_bench.signals import ECHO_SECONDS
 
 # After 2 steps of warm-up and one epoch, and a few more steps that each fill a log window.
@@ -88,7 +89,7 @@ def test_sigkill_costs_one_epoch_and_leaves_no_rank_or_worker(launch, run):
     ("action", "status", "message"),
     [
         ("os.kill(os.getpid(), 9)", "failed", "killed by signal 9"),
-        ("torch.empty(2**50)", "out_of_memory", "Try --batch_size 2"),
+        ("torch.empty(2**50)", "out_of_memory", "Try --global_batch_size 4"),
         ("torch.nn.functional.dropout = lambda x, *_: x * float('nan')", "diverged", "not finite at step 6"),
     ],
 )
@@ -104,7 +105,7 @@ def test_trouble_on_one_rank_stops_all_and_keeps_the_epochs_before(action, statu
 
 
 def test_a_rank_that_the_kernel_killed_for_memory_is_called_that():
-    error = blame([Failure.died(1, "host", -signal.SIGKILL, False, was_for_memory=True, batch_size=64)], 2, 60)
+    error = blame([Failure.died(1, "host", -signal.SIGKILL, False, smaller_batch(64, None))], 2, 60)
     assert error.status == "out_of_memory"
     assert "Rank 1 on host" in str(error)
     assert "Try --batch_size 32" in str(error)
@@ -116,7 +117,7 @@ def test_running_out_of_memory_under_a_real_limit(launch):
     _, errors = process.communicate(timeout=200)
     result = load("result.json")
     assert (process.returncode, result.status, result.config["batch_size"]) == (1, "out_of_memory", 8)
-    assert errors.splitlines()[-1] == "Error: The run ran out of memory on the host. Try --batch_size 4."
+    assert errors.splitlines()[-1] == "Error: The run ran out of memory on the host. Try --global_batch_size 4."
 
 
 def test_a_run_whose_scaler_skips_many_steps_carries_a_warning(run):

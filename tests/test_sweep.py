@@ -5,7 +5,7 @@ import pytest
 from small_models import hungry, tiny
 
 import ignite_bench
-from ignite_bench import ConfigError, ResultFileError, load
+from ignite_bench import CheckpointError, ConfigError, ResultFileError, load
 from ignite_bench.cli.main import main, parse
 from ignite_bench.sweeps import running
 from ignite_bench.sweeps.plan import Sweep
@@ -84,6 +84,26 @@ def test_a_folder_takes_more_repeats_but_no_other_sweep(tiny_cifar):
     first[0].save("out/mine.json")
     with pytest.raises(ResultFileError, match=r"mine\.json belongs to no sweep"):
         sweep(overwrite=True)
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_a_sweep_resumes_its_own_checkpoints_only_and_a_damaged_one_costs_no_result(tiny_cifar, monkeypatch):
+    def sweep(output):
+        job = {"model": "small_models:scripted", "checkpoint_dir": "saved", "resume": True, "output": output}
+        return ignite_bench.sweep(tiny_cifar, batch_size=8, max_epochs=2, device="cpu", repeats=1, **job).results[0]
+
+    monkeypatch.setenv("AT_STEP_9", "raise KeyboardInterrupt")
+    with pytest.raises(KeyboardInterrupt):
+        sweep("base")
+    monkeypatch.delenv("AT_STEP_9")
+    [checkpoint], [stored] = Path("saved").rglob("*.pt"), Path("base").iterdir()
+    intact = checkpoint.read_bytes()
+    checkpoint.write_text("damaged")
+    assert (sweep("base").status, load(stored).status) == ("failed", "interrupted")
+    checkpoint.write_bytes(intact)
+    assert sweep("base").restarts[0]["after_epoch"] == 1
+    with pytest.raises(CheckpointError, match="a run that is not in new"):
+        sweep("new")
 
 
 @pytest.mark.parametrize(

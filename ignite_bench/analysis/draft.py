@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ignite_bench.analysis.statistics import summarise, time_to_accuracy
+from ignite_bench.analysis.statistics import reaches, summarise, time_to_accuracy
 from ignite_bench.records.errors import ResultFileError
 from ignite_bench.records.result import Record, RunResult, finite_or_none, load
 
@@ -71,6 +71,12 @@ class Draft:
         """Whether every check is passed, so that this run may replace what was in its file."""
         return bool(self.fields["stage"] != "checking")
 
+    @property
+    def has_epochs_left(self) -> bool:
+        config = self.fields["config"]
+        is_on_target = any(reaches(epoch, config["target_accuracy"]) for epoch in self.epochs)
+        return len(self.epochs) < config["max_epochs"] and not is_on_target
+
     def apply(self, note: Note) -> None:
         self.fields |= note.fields
         self.steps[note.first_step :] = note.steps
@@ -129,6 +135,10 @@ class Draft:
         is_better = earlier and earlier.status == "completed" and len(earlier.step_seconds) >= len(result.step_seconds)
         if is_own and is_better and result.status != "completed":  # a finished job was requeued
             return
+        if earlier and is_own and not (self.overwrite or self.steps) and any(e["complete"] for e in earlier.epochs):
+            earlier.save(aside := path.with_name(f"{path.stem}-earlier-{secrets.token_hex(3)}.json"))
+            self.warn([f"No checkpoint was found, so the run began again. Its earlier figures are in {aside}."])
+            result.warnings.append(self.fields["warnings"][-1])
         replaces = self._may_replace(earlier)
         if not replaces and os.path.exists(path):  # noqa: PTH110 (it does not raise)
             result.warnings.append(f"{path} appeared during the run and was kept; this result is beside it.")

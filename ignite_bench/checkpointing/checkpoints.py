@@ -11,7 +11,7 @@ from ignite.handlers import Checkpoint
 
 from ignite_bench.analysis.draft import Draft
 from ignite_bench.checkpointing.folder import Folder
-from ignite_bench.checkpointing.matching import check_same_run, moved_warnings
+from ignite_bench.checkpointing.matching import FOLLOW_THE_MACHINE, check_same_run, moved_warnings
 from ignite_bench.data.loaders import Loaders
 from ignite_bench.engines.learner import Learner
 from ignite_bench.handlers.metrics import EpochHistory
@@ -19,6 +19,7 @@ from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.handlers.windows import LogWindows
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import CheckpointError
+from ignite_bench.records.result import Record
 from ignite_bench.torch_state import RandomState
 
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
@@ -128,11 +129,19 @@ class Checkpoints:
             state = folder.read(epoch)["run"]
             check_same_run(state["fields"], self._draft.fields, folder.file(epoch))
             if self._saved_epoch:
-                moved = moved_warnings(state["fields"], self._draft.fields, epoch)
                 self._draft.load_state_dict(state)
-                self._draft.warn(moved)
+                self._note_machines(state["fields"], epoch)
         except MALFORMED as error:
             raise folder.unreadable(epoch, error) from error
+
+    def _note_machines(self, earlier: Record, epoch: int) -> None:
+        draft = self._draft
+        if draft.has_epochs_left:
+            draft.warn(moved_warnings(earlier, draft.fields, epoch))
+            return
+        config = draft.fields["config"] | {name: earlier["config"][name] for name in FOLLOW_THE_MACHINE}
+        draft.update(config=config, environment=earlier["environment"], process_id=earlier["process_id"])
+        draft.warn(["The checkpoint's run had finished, so nothing was trained: timings and machine are its own."])
 
 
 def _try_to_write(folder: Folder, name: str, content: Mapping[str, Any]) -> str | None:

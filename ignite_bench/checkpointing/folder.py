@@ -14,6 +14,10 @@ from ignite_bench.records.files import UNFINISHED_FILES, atomic_file, check_writ
 FORMAT_VERSION = 1
 
 
+def holds_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("epoch-*.pt"))
+
+
 class Folder:
     def __init__(self, path: Path, rank: int) -> None:
         self.path, self._rank = path, rank

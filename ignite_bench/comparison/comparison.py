@@ -10,7 +10,7 @@ from ignite_bench.comparison.gate import Check, check_not_slower
 from ignite_bench.comparison.rows import make_rows
 from ignite_bench.comparison.sides import Side
 from ignite_bench.comparison.tables import Table, printable
-from ignite_bench.comparison.verdict import fastest, verdict
+from ignite_bench.comparison.verdict import fastest, unfinished_aside, verdict
 from ignite_bench.records.config import Option, parse_option
 from ignite_bench.records.display import Displayable
 from ignite_bench.records.kinds import Number
@@ -81,9 +81,11 @@ class Comparison(Displayable):
             "\n".join(wrapped(f"Warning: {warning}") for warning in self.warnings),
             wrapped(self.verdict),
         ]
-        if len(self.rows) > 1 and (command := self.fastest_command):
+        if len(self.rows) > 1 and (best := fastest(self.rows)) and best.command:
             emulation = ", emulation aside" if any(row.side.is_emulated for row in self.rows) else ""
-            blocks.append(f"The fastest setting{emulation}:\n  {printable(command)}")
+            blocks.append(
+                f"The fastest setting{unfinished_aside(best, self.rows)}{emulation}:\n  {printable(best.command)}"
+            )
         return "\n\n".join(block for block in blocks if block)
 
     __repr__ = __str__

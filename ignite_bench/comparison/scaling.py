@@ -8,7 +8,7 @@ from itertools import product
 from ignite_bench.comparison.intervals import Estimate, ratio
 from ignite_bench.comparison.sides import Side
 
-FOLLOW_THE_RANKS = {"ranks", "nproc_per_node", "nnodes", "backend", "device", "threads", "num_workers"}
+FOLLOW_THE_RANKS = {"ranks", "hosts", "nproc_per_node", "nnodes", "backend", "device", "threads", "num_workers"}
 BATCHES = {"weak": "global_batch_size", "strong": "batch_size"}  # the one that changes with the ranks
 
 

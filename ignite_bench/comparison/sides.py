@@ -26,6 +26,7 @@ class Side:
     argument: int  # which of the things given to `compare` it came from
     is_folder: bool
     runs: list[RunResult]
+    missing_repeats: int  # of a sweep's folder that was not finished
 
     @cached_property
     def timed(self) -> list[RunResult]:
@@ -69,10 +70,10 @@ class Side:
         return all(run.status == "completed" for run in self.runs) and bool(self.speeds)
 
     @property
-    def missing_repeats(self) -> int:
-        """Of a sweep's folder that was not finished."""
-        planned = max((int(run.sweep["repeats"]) for run in self.runs if run.sweep and self.is_folder), default=0)
-        return max(planned - len(self.runs), 0)
+    def is_dependable(self) -> bool:
+        """It has completed and never failed. Being cut short is not the setting's fault."""
+        statuses = {run.status for run in self.runs}
+        return statuses - {*CUT_SHORT} == {"completed"} and bool(self.speeds)
 
     @property
     def mishaps(self) -> list[str]:
@@ -111,7 +112,7 @@ def settings_of(run: RunResult) -> Record:
     settings = {name: value for name, value in options.items() if name not in INCIDENTAL and not only_reports(name)}
     if str(settings["model"]).startswith(FROM_PYTHON):  # many functions have the same name
         settings["parameters"] = run.parameters
-    return settings | {"ranks": run.world_size, "data": run.dataset.get("fingerprint")}
+    return settings | {"ranks": run.world_size, "hosts": _hosts(run), "data": run.dataset.get("fingerprint")}
 
 
 def machine_of(run: RunResult) -> Record:
@@ -137,6 +138,9 @@ def repeat_command(run: RunResult, with_seed: bool = True) -> str | None:
         return None
     options = _BEFORE_THEY_EXISTED | run.config if run.given_options is None else run.given_options
     kept = {name: value for name, value in options.items() if name in OPTIONS and value is not _UNSET[name]}
+    if run.ranks and not run.config.get("nproc_per_node"):  # torchrun or srun started them
+        kept |= {"backend": run.config.get("backend"), "nproc_per_node": run.world_size // _hosts(run)}
+        kept |= {"nnodes": _hosts(run)} if _hosts(run) > 1 else {}
     return command_line({n: v for n, v in kept.items() if not only_reports(n) and (with_seed or n != "seed")})
 
 
@@ -145,7 +149,17 @@ def group(runs: Iterable[RunResult], source: str, argument: int, is_folder: bool
     for run in runs:
         setting = (run.sweep["id"], run.sweep["position"]) if run.sweep else frozenset(settings_of(run).items())
         by_setting.setdefault(setting, []).append(run)
-    return [Side(source, argument, is_folder, same) for alike in by_setting.values() for same in _by_machine(alike)]
+    return [
+        Side(source, argument, is_folder, same, _missing_repeats(alike) if is_folder else 0)
+        for alike in by_setting.values()
+        for same in _by_machine(alike)
+    ]
+
+
+def _missing_repeats(runs: list[RunResult]) -> int:
+    """Counted over all machines, as a sweep may have been continued on another."""
+    planned = max((int(run.sweep["repeats"]) for run in runs if run.sweep), default=0)
+    return max(planned - len(runs), 0)
 
 
 def _by_machine(runs: list[RunResult]) -> Iterable[list[RunResult]]:
@@ -157,6 +171,10 @@ def _by_machine(runs: list[RunResult]) -> Iterable[list[RunResult]]:
         machine = frozenset(item for item in machine_of(known).items() if item[0] not in INCIDENTAL)
         groups.setdefault((machine, known.dataset.get("fingerprint")), []).append(run)
     return groups.values()
+
+
+def _hosts(run: RunResult) -> int:
+    return len({rank["host"] for rank in run.ranks}) or 1
 
 
 def _hashable(value: object) -> object:

@@ -8,9 +8,15 @@ from ignite_bench.comparison.rows import NO_DIFFERENCE, Row
 
 
 def fastest(rows: Sequence[Row]) -> Row | None:
-    """An emulated precision's speed means nothing, and a setting that did not always complete is no advice."""
-    candidates = [row for row in rows if row.side.is_completed and not row.side.is_emulated]
+    """An emulated precision's speed means nothing, and a setting that has failed is no advice."""
+    candidates = [row for row in rows if row.side.is_dependable and not row.side.is_emulated]
     return max(candidates, key=lambda row: row.speed.value if row.speed else 0, default=None)
+
+
+def unfinished_aside(best: Row, rows: Sequence[Row]) -> str:
+    """Words for where a row that was passed over shows a higher speed."""
+    speeds = [row.speed.value for row in rows if row.speed and not row.side.is_emulated]
+    return " that reliably completed" if best.speed and best.speed.value < max(speeds) else ""
 
 
 def verdict(rows: Sequence[Row]) -> list[str]:
@@ -24,7 +30,10 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     elif best is None:
         sentences = ["No setting completed without emulation, so none is named as the fastest."]
     else:
-        sentences = [f"The fastest is {best.label}{caveats(best)}.", *_close_runner_up(best, rows)]
+        sentences = [
+            f"The fastest{unfinished_aside(best, rows)} is {best.label}{caveats(best)}.",
+            *_close_runner_up(best, rows),
+        ]
         sentences += [_against(best, baseline)] if best is not baseline else []
     if worse := [row.label for row in rows if row.accuracy_change and (row.accuracy_change.high or 0) < 0]:
         sentences.append(f"Accuracy is significantly lower for {'; '.join(worse)}.")

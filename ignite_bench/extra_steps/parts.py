@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 
 import ignite.distributed as idist
@@ -38,9 +38,8 @@ def time_the_parts(
     learner: Learner, loader: Loader, data: Dataset, config: RunConfig, device: torch.device, run_seconds: float
 ) -> Record:
     steps = min(math.ceil(SECONDS_PER_PART / run_seconds), MOST_STEPS)
-    loader.epoch += 1  # images that the run has not just put into the page cache
     batches = max(steps, BATCHES_PER_WORKER * max(from_all_ranks(config.num_workers)), ROUNDS)
-    loader_seconds = _mean_step(lambda engine, batch: None, loader, batches, device)
+    loader_seconds = _mean_step(lambda engine, batch: None, _later_epochs(loader), batches, device)
     batch = next(iter(loader))
     loader.pipeline.settle()
 
@@ -89,6 +88,13 @@ def matrix_rate(config: RunConfig, device: torch.device) -> float:
         if side >= largest or seconds > LONG_PRODUCT_SECONDS:
             return max(rates)
         side *= 2
+
+
+def _later_epochs(loader: Loader) -> Iterator[Batch]:
+    """Repeating one shortened epoch would time the page cache, and not the storage."""
+    while True:
+        loader.epoch += 1
+        yield from loader
 
 
 def _mean_step(

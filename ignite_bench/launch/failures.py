@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ignite_bench.records import errors
-from ignite_bench.records.errors import BenchError, Interrupted, RunError, smaller_batch
+from ignite_bench.records.errors import BenchError, Interrupted, RunError
 
 LOST_A_PEER = re.compile(
     r"Connection (closed|reset)|Timed out|timeout|Broken pipe|remote process exited|Failed to recv|pair closure"
@@ -42,19 +42,14 @@ class Failure:
 
     @classmethod
     def died(
-        cls,
-        rank: int,
-        host: str,
-        exit_code: int,
-        may_have_timed_out: bool,
-        was_for_memory: bool = False,
-        batch_size: int | None = None,
+        cls, rank: int, host: str, exit_code: int, may_have_timed_out: bool, memory_remedy: str | None = None
     ) -> "Failure":
+        """`memory_remedy` is given if the system has killed a process for its memory."""
         if exit_code >= 0:
             return cls(rank=rank, host=host, message=f"The process ended with code {exit_code} and no result.")
         message = f"The process was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})."
-        if -exit_code == signal.SIGKILL and was_for_memory:
-            message += f" The system ran out of memory. {smaller_batch(batch_size)}"
+        if -exit_code == signal.SIGKILL and memory_remedy:
+            message += f" The system ran out of memory. {memory_remedy}"
             return cls(rank=rank, host=host, message=message, kind="OutOfMemory")
         if -exit_code == signal.SIGKILL:
             message += " The system does that when memory runs out; if so, lower --batch_size."

@@ -46,7 +46,7 @@ def run_to_the_end(
             outcome = _after(Interrupted() if was_stopped else error, draft)
             if not config.debug:
                 _release_tensors(error, callers_error)
-        if outcome.result and (draft.has_begun or sweep or not (output and output.exists())):
+        if outcome.result and (draft.has_begun or not (output and output.exists())):
             try:
                 draft.save(outcome.result)
             except ResultFileError as error:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ignite_bench.analysis.draft import Draft, Note
+from ignite_bench.checkpointing.folder import holds_checkpoint
 from ignite_bench.checkpointing.matching import binding
 from ignite_bench.data.sources import download_if_missing
 from ignite_bench.extra_steps.trace import may_replace_trace
@@ -58,10 +59,9 @@ def run_being_resumed(output: Path, config: RunConfig, given_options: Record) ->
     with suppress(ResultFileError):
         earlier, folder = load(output), Path(config.checkpoint_dir).expanduser()
         if Path(str(earlier.config.get("checkpoint_dir"))).expanduser().resolve() == folder.resolve():
-            starts_again = earlier.status != "completed" and binding(earlier.given_options or {}) == binding(
-                given_options
-            )
-            return earlier.run_id if starts_again or any(folder.glob("epoch-*.pt")) else None
+            is_same_command = binding(earlier.given_options or {}) == binding(given_options)
+            starts_again = is_same_command and earlier.status != "completed"
+            return earlier.run_id if starts_again or holds_checkpoint(folder) else None
     return None
 
 

@@ -24,7 +24,7 @@ from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.meeting import POLL_SECONDS, Meeting
 from ignite_bench.launch.placement import Placement
 from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import ConfigError
+from ignite_bench.records.errors import ConfigError, smaller_batch
 from ignite_bench.telemetry import SUPERVISORS_GPUS, gpus_held_here
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from ignite_bench.launch.ra
 
 class RankProcess:
     def __init__(self, mailbox: Mailbox, config: RunConfig, rank: int, variables: dict[str, str]) -> None:
-        self.rank = rank
+        self.rank, self._given_total = rank, config.global_batch_size
         self._first_possible_abort = time.monotonic() + (config.timeout or 0) if config.backend == "nccl" else math.inf
         self.outcome: Any = None
         self._memory_kills_before = memory_kills()
@@ -61,12 +61,8 @@ class RankProcess:
         self.outcome = self._mailbox.outcome()
         if self.outcome is None:
             may_have_timed_out = time.monotonic() > self._first_possible_abort
-            was_for_memory = memory_kills() > self._memory_kills_before
-            configs = [note.fields["config"] for note in self._mailbox.notes() if "config" in note.fields]
-            batch_size = configs[0]["batch_size"] if configs else None
-            self.outcome = Failure.died(
-                self.rank, socket.gethostname(), exit_code, may_have_timed_out, was_for_memory, batch_size
-            )
+            remedy = self._memory_remedy() if memory_kills() > self._memory_kills_before else None
+            self.outcome = Failure.died(self.rank, socket.gethostname(), exit_code, may_have_timed_out, remedy)
         return True
 
     def kill(self) -> None:
@@ -77,6 +73,10 @@ class RankProcess:
         self.kill()
         with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver does not even die
             self._process.communicate(timeout=GRACE_SECONDS)
+
+    def _memory_remedy(self) -> str:
+        configs = [note.fields["config"] for note in self._mailbox.notes() if "config" in note.fields]
+        return smaller_batch(configs[0]["batch_size"] if configs else None, self._given_total)
 
     def _kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ignite_bench.records.result import RunResult
 
 OUT_OF_MEMORY = re.compile("out of memory|can(no|')t allocate memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE)
+LOWER_THE_BATCH = "Lower --batch_size."
 
 
 class BenchError(Exception):
@@ -48,11 +49,11 @@ class RunError(BenchError):
         self.result = result
 
     @classmethod
-    def caused_by(cls, error: Exception, batch_size: int | None = None) -> "RunError":
+    def caused_by(cls, error: Exception, memory_remedy: str = LOWER_THE_BATCH) -> "RunError":
         cause = f"{type(error).__name__}: {str(error).strip()}"
         if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause):
             where = "GPU" if re.search("CUDA|CUBLAS|CUDNN", cause) else "host"
-            return OutOfMemory(f"The run ran out of memory on the {where}. {smaller_batch(batch_size)}")
+            return OutOfMemory(f"The run ran out of memory on the {where}. {memory_remedy}")
         first_lines = "\n".join(cause.splitlines()[:3])
         return cls(f"The run failed with {first_lines}\n--debug shows where.")
 
@@ -68,10 +69,16 @@ class Interrupted(KeyboardInterrupt):
     result: "RunResult | None" = None
 
 
-def smaller_batch(batch_size: int | None) -> str:
+def smaller_batch(batch_size: int | None, given_total: int | None) -> str:
+    """Names the option that the user gave, as the other one would conflict with it."""
+    if not batch_size:
+        return LOWER_THE_BATCH
     if batch_size == 1:
         return "The batch cannot be smaller; use a smaller --model or --image_size."
-    return f"Try --batch_size {batch_size // 2}." if batch_size else "Lower --batch_size."
+    half = batch_size // 2
+    return (
+        f"Try --global_batch_size {half * (given_total // batch_size)}." if given_total else f"Try --batch_size {half}."
+    )
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:

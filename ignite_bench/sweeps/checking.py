@@ -1,10 +1,13 @@
 """Refusing a sweep before its first run if any of its combinations would be refused."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from ignite_bench.apex_install import check_apex
+from ignite_bench.checkpointing.folder import holds_checkpoint
 from ignite_bench.data.dataset import Dataset
 from ignite_bench.data.shared_memory import check_shared_memory
 from ignite_bench.data.sources import open_dataset
@@ -13,9 +16,10 @@ from ignite_bench.environment import usable_cores
 from ignite_bench.launch.placement import place
 from ignite_bench.models.build import build_model, fit_speed_ups
 from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import BenchError, ConfigError
+from ignite_bench.records.errors import BenchError, CheckpointError, ConfigError
 from ignite_bench.resolution import resolve_for_data, resolve_for_device
-from ignite_bench.sweeps.plan import Sweep, setting_words
+from ignite_bench.sweeps.folder import result_path
+from ignite_bench.sweeps.plan import PlannedRun, Sweep, setting_words
 from ignite_bench.torch_state import torch_state
 
 CPU = torch.device("cpu")
@@ -30,6 +34,18 @@ def check_every_combination(sweep: Sweep) -> None:
             if not sweep.swept:
                 raise
             raise type(error)(f"With {setting_words(sweep.setting(config))}: {error}") from error
+
+
+def check_checkpoints_are_own(pending: Iterable[PlannedRun], folder: Path) -> None:
+    """A run writes its result before its first checkpoint. Resuming another's would pass old timings off as new."""
+    for run in pending:
+        if run.config.checkpoint_dir and not run.config.overwrite and not result_path(run, folder).exists():
+            saved = Path(run.config.checkpoint_dir).expanduser()
+            if holds_checkpoint(saved):
+                raise CheckpointError(
+                    f"{saved} holds a checkpoint of a run that is not in {folder}. "
+                    "Remove it, or choose another --checkpoint_dir."
+                )
 
 
 class _Checker:

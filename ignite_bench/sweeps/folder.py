@@ -8,7 +8,7 @@ from ignite_bench.comparison.sources import results_in_folder
 from ignite_bench.records.errors import ResultFileError
 from ignite_bench.records.files import check_writable
 from ignite_bench.records.result import RunResult
-from ignite_bench.sweeps.plan import Sweep
+from ignite_bench.sweeps.plan import PlannedRun, Sweep
 
 Finished = dict[tuple[int, int], RunResult]  # by position and repeat
 
@@ -37,6 +37,10 @@ def finished_runs(sweep: Sweep, folder: Path) -> Finished:
         if result.status not in CUT_SHORT:
             finished[result.sweep["position"], result.sweep["repeat"]] = result
     return finished
+
+
+def result_path(run: PlannedRun, folder: Path) -> Path:
+    return folder / f"{run.name}.json"
 
 
 def clear(folder: Path) -> None:

@@ -15,8 +15,8 @@ from ignite_bench.records.console import show
 from ignite_bench.records.errors import Interrupted, RunError
 from ignite_bench.records.result import RunResult
 from ignite_bench.signals import StopSignals
-from ignite_bench.sweeps.checking import check_every_combination
-from ignite_bench.sweeps.folder import Finished, clear, finished_runs
+from ignite_bench.sweeps.checking import check_checkpoints_are_own, check_every_combination
+from ignite_bench.sweeps.folder import Finished, clear, finished_runs, result_path
 from ignite_bench.sweeps.plan import PlannedRun, Sweep
 from ignite_bench.sweeps.progress import SweepProgress
 
@@ -27,6 +27,8 @@ def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison:
     finished = finished_runs(sweep, folder) if folder else {}
     runs = list(sweep.runs())
     pending = [run for run in runs if (run.tag["position"], run.tag["repeat"]) not in finished]
+    if folder:
+        check_checkpoints_are_own(pending, folder)
     progress = SweepProgress(sweep.shared.quiet, len(runs), pending)
     with StopSignals().caught():
         if pending:
@@ -68,7 +70,7 @@ def _with_files(run: PlannedRun, folder: Path | None) -> RunConfig:
     """A run that was cut short goes on from its checkpoint if it has one, and else starts again over its files."""
     if folder is None:
         return run.config
-    output = folder / f"{run.name}.json"
+    output = result_path(run, folder)
     config = replace(run.config, output=str(output), resume=run.config.resume and not run.config.overwrite)
     if output.exists() and not config.overwrite:
         return replace(config, overwrite=True, resume=config.checkpoint_dir is not None)
