@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from ignite_bench.records.display import Displayable
 from ignite_bench.records.errors import ResultFileError
 from ignite_bench.records.files import write_atomically
@@ -74,7 +76,7 @@ def load(path: str | os.PathLike[str]) -> RunResult:
     """Read a result file."""
     source = Path(path).expanduser()
     try:
-        content = json.loads(source.read_bytes())
+        content = _parsed(source.read_bytes())
     except OSError as error:
         raise ResultFileError(f"Cannot read {source}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:
@@ -89,6 +91,13 @@ def load(path: str | os.PathLike[str]) -> RunResult:
         raise ResultFileError(f"{source} is damaged: {misfit[1:]} is missing or wrong. Use an intact copy of it.")
     known = {name: value for name in _STORED if (value := content.pop(name, None)) is not None}
     return RunResult(**known, path=source, unknown_fields=content)
+
+
+def _parsed(content: bytes) -> Any:
+    try:
+        return orjson.loads(content)  # several times as quick on the long lists of steps
+    except orjson.JSONDecodeError:
+        return json.loads(content)  # also takes a BOM, UTF-16, and paths that are not valid Unicode
 
 
 def _strict(value: Any) -> Any:
