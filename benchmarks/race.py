@@ -29,6 +29,7 @@ def resnet50(path: None) -> Sides:
     return {
         "baseline": Baseline({"model": "resnet50", "batch_size": 32, "fixed_batch": True, "steps": 2}),
         "default": Ours(FIXED_BATCH | {"epoch_length": 2}),
+        "--retain_heap=false": Ours(FIXED_BATCH | {"epoch_length": 2, "retain_heap": False}),
     }
 
 
