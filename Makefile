@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 BENCH := runs/bench-$(shell date +%Y%m%d-%H%M%S)
+# Two at a time, as most tests use one core or wait for processes to start. Idle OpenMP threads must then not spin.
+PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: bench gpu-suite test test-slow lint install
 .NOTPARALLEL:
@@ -20,11 +22,11 @@ gpu-suite: install
 	$(BIN)/python -m pytest -m gpu && exit $$failed
 
 test: install
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest -m "alone and not slow"
+	$(PYTEST_IN_PAIRS) -m "not alone and not slow"
 
-# Two at a time, as most wait for processes to start. Idle OpenMP threads must then not spin.
 test-slow: install
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m slow --numprocesses 2 --dist worksteal
+	$(PYTEST_IN_PAIRS) -m slow
 
 lint: install
 	$(BIN)/ruff check .

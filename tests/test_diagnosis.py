@@ -20,6 +20,8 @@ from ignite_bench.extra_steps import parts
 from ignite_bench.extra_steps.flops import FlopCounter
 from ignite_bench.models.lowering import lowered_conv2d
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):

@@ -8,6 +8,8 @@ from support import write_photos
 from ignite_bench.cli.main import main
 from ignite_bench.doctor.qualification import bus_bandwidth
 
+pytestmark = pytest.mark.alone
+
 
 def test_the_machine_and_a_dataset_are_described(tiny_cifar, capsys):
     assert main(["doctor", str(tiny_cifar), "--device", "cpu"]) == 0

@@ -14,6 +14,8 @@ from ignite_bench.engines import learner
 from ignite_bench.engines.evaluation import Evaluator
 from ignite_bench.handlers import progress, windows
 
+pytestmark = pytest.mark.alone
+
 
 def test_a_sleeping_loader_lowers_throughput(run, monkeypatch):
     batches = ResidentPipeline.batches

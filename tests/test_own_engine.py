@@ -7,6 +7,8 @@ from torch import nn
 
 import ignite_bench
 
+pytestmark = pytest.mark.alone
+
 DATA = [(torch.ones(size, 2), torch.zeros(size, dtype=torch.int64)) for size in (4, 4, 4, 3)]
 
 

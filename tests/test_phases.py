@@ -11,6 +11,8 @@ from ignite_bench.data.resident import ResidentPipeline
 from ignite_bench.engines import training
 from ignite_bench.optimizers import CpuFusedSGD
 
+pytestmark = pytest.mark.alone
+
 DELAY = 0.3
 
 

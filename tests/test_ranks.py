@@ -23,6 +23,8 @@ from ignite_bench.handlers import repeats
 from ignite_bench.handlers.progress import Progress
 from ignite_bench.sync import partial
 
+pytestmark = pytest.mark.alone
+
 STRATEGIES = ["allreduce", "fp16", "powersgd", "partial"]
 
 

@@ -10,6 +10,8 @@ from torch import nn
 from ignite_bench import attach, load, telemetry
 from ignite_bench.analysis.summary import format_summary
 
+pytestmark = pytest.mark.alone
+
 pynvml = pytest.importorskip("pynvml")
 
 

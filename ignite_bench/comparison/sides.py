@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import fmean
 
 from ignite_bench.analysis.summary import caveats_of, hardware_words
-from ignite_bench.records.command_line import command_line
+from ignite_bench.records.command_line import as_typed, command_line
 from ignite_bench.records.config import OPTIONS, RunConfig, only_reports
 from ignite_bench.records.kinds import FROM_PYTHON
 from ignite_bench.records.result import Record, RunResult
@@ -184,4 +184,4 @@ def _hashable(value: object) -> object:
 def _as_text(value: object) -> str | None:
     if isinstance(value, dict):
         return ", ".join(str(name) for name, is_on in value.items() if is_on) or "off"
-    return None if value is None else str(value)
+    return None if value is None else as_typed(value)

@@ -107,7 +107,7 @@ def _accuracy(axes: Any, rows: Rows) -> None:
     finals = [(row, points(run, True)) for row in rows for run in row.side.timed[:MOST_RUNS_PER_ROW]]
     for row, final in finals if split == "training" else ():
         axes.plot(*final, "D", color=_colour(row), mec="black", ms=5)
-    diamonds = "; diamonds: test" if split == "training" and any(final[0] for _, final in finals) else ""
+    diamonds = "\n(diamonds: test)" if split == "training" and any(final[0] for _, final in finals) else ""
     axes.set(xlabel="seconds of training", ylabel=f"{split} accuracy, %{diamonds}", xlim=(0, None))
 
 
