@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import tarfile
@@ -14,6 +15,11 @@ import ignite_bench
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # A background job ignores Ctrl-C, and the processes that tests start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
@@ -62,7 +68,6 @@ def launch(tiny_cifar):
         paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": paths} | (variables or {})
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        line = ["env", "--default-signal=INT", *line]  # a background job inherits an ignored Ctrl-C
         started.append(subprocess.Popen(line, env=environment, text=True, start_new_session=True, **options))
         return started[-1]
 
