@@ -44,7 +44,9 @@ def write_trace(learner: Learner, loader: Loader, config: RunConfig, device: tor
         return []
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     timetable = schedule(wait=0, warmup=1, active=TRACED_STEPS, repeat=1)
-    with profile(activities=activities, schedule=timetable, record_shapes=True, acc_events=True) as profiler:
+    # The records of shapes pin the gaps between a CPU's activations, so its heap would grow and fault at every step.
+    with_shapes = device.type != "cpu"
+    with profile(activities=activities, schedule=timetable, record_shapes=with_shapes, acc_events=True) as profiler:
         engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: profiler.step())
         if config.checkpoint_dir:
             profiler.preset_metadata_json("ignite_bench_job", f'"{_owner(config)}"')
