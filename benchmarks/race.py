@@ -39,6 +39,11 @@ def speed_ups(path: str) -> Sides:
     return {"default": Ours(ours)} | {f"--{name}=false": Ours(ours | {name: False}) for name in names}
 
 
+def compiled(path: str) -> Sides:
+    ours = {"dataset_path": path, "epoch_length": 8} | BRIEF
+    return {"default": Ours(ours), "--compile": Ours(ours | {"compile": True})}
+
+
 def other_models(path: None) -> Sides:
     workloads = {
         "mobilenet_v3_large, batch 16": FIXED_BATCH | {"model": "mobilenet_v3_large", "batch_size": 16},
@@ -73,7 +78,9 @@ def sync(path: str) -> Sides:
     return {name: Ours(ours | {"sync": name}) for name in ("allreduce", "fp16", "powersgd", "partial")}
 
 
-RACES = {race.__name__: race for race in (wide_resnet, resnet50, speed_ups, other_models, phases, learning, sync)}
+RACES = {
+    race.__name__: race for race in (wide_resnet, resnet50, speed_ups, compiled, other_models, phases, learning, sync)
+}
 
 
 def main(name: str, path: str | None = None, rounds: int = 3, output: str | None = None) -> None:

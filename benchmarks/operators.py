@@ -1,0 +1,57 @@
+"""Which kinds of operator a step of the default workload spends its time in, from `--trace` on a CPU.
+
+python benchmarks/operators.py PATH/cifar-100-python --output benchmarks/results/operators.json
+"""
+
+import json
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import fire
+from contestants import Ours
+from stored import store
+
+from ignite_bench.extra_steps.trace import TRACED_STEPS
+
+KINDS = {
+    "matrix products and convolutions": r"aten::(\w*mm_?|\w*convolution\w*)",
+    "batch norm": r"aten::\w*batch_norm\w*",
+    "ReLU and sums": r"aten::(clamp_min_?|threshold_backward|add_?)",
+    "copies and fills": r"aten::(copy_|fill_|zero_)",
+    "the rest": r".*",
+}
+
+
+def seconds_by_kind(events: list[dict[str, Any]]) -> dict[str, float]:
+    """An operator's time, less that of the operators that it calls. On a CPU, one thread calls them all."""
+    microseconds: Counter[str] = Counter()
+    callers: list[tuple[float, str]] = []
+    for event in sorted((e for e in events if e.get("cat") == "cpu_op"), key=lambda e: (e["ts"], -e["dur"])):
+        while callers and callers[-1][0] <= event["ts"]:
+            callers.pop()
+        kind = next(kind for kind, names in KINDS.items() if re.fullmatch(names, event["name"]))
+        microseconds[kind] += event["dur"]
+        if callers:
+            microseconds[callers[-1][1]] -= event["dur"]
+        callers.append((event["ts"] + event["dur"], kind))
+    return {kind: microseconds[kind] / 1e6 for kind in KINDS}
+
+
+def main(path: str, rounds: int = 3, output: str | None = None) -> None:
+    options = {"dataset_path": str(path), "device": "cpu", "max_epochs": 1, "epoch_length": 3, "evaluate": "none"}
+    steps = []
+    for number in range(rounds):
+        with tempfile.TemporaryDirectory() as scratch:
+            trace = Path(scratch, "trace.json")
+            Ours(options | {"trace": str(trace)}).run(seed=number)
+            totals = seconds_by_kind(json.loads(trace.read_text())["traceEvents"])
+        steps.append({kind: seconds / TRACED_STEPS for kind, seconds in totals.items()})
+        print({kind: round(1000 * seconds) for kind, seconds in steps[-1].items()}, "ms a step", flush=True)
+    store(output, {"step_seconds": steps}, on_cpu=True)
+
+
+if __name__ == "__main__":
+    fire.Fire(main)
