@@ -17,6 +17,7 @@ from ignite_bench.comparison.intervals import Estimate, mean
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / name for name in ("benchmarks.md", "README.md")]
 MIB = 2**20
+CPUS = {"Xeon, AVX-512": "", "EPYC, AVX2": "avx2/"}  # and where in results/ their figures for the targets are
 
 Runs = list[dict[str, Any]]
 
@@ -67,13 +68,14 @@ def against(name: str, reference: str, *extras: tuple[str, Callable[[Runs], str]
 
 def machines() -> str:
     files: dict[tuple[str, ...], list[str]] = {}
-    for path in sorted((HERE / "results").glob("*.json")):
-        figures = stored(path.stem)
+    names = [folder + path.stem for folder in CPUS.values() for path in sorted(HERE.glob(f"results/{folder}*.json"))]
+    for file in names:
+        figures = stored(file)
         machine, versions = figures["machine"], figures["machine"]["versions"]
         hardware = f"{machine['devices'][0]['name']}, {machine['cores']} cores"
         software = ", ".join(f"{name} {versions[name]}" for name in ("torch", "torchvision", "ignite", "python"))
         driver = f", driver {machine['driver']}" if machine["driver"] else ""
-        files.setdefault((hardware, software + driver, figures["date"]), []).append(path.stem)
+        files.setdefault((hardware, software + driver, figures["date"]), []).append(file)
     return table(
         "hardware | software | date | tables",
         ([*key, ", ".join(v) if len(files) > 1 else "all"] for key, v in files.items()),
@@ -81,21 +83,24 @@ def machines() -> str:
 
 
 def targets() -> str:
-    wide, resnet = stored("wide_resnet")["runs"], stored("resnet50")["runs"]
-    photos, steps = stored("photo_pipeline")["samples_per_second"], stored("overhead")["step_seconds"]
-    return table(
-        "workload | target | measured",
-        [
-            ["wide_resnet50_2, 32 px, batch 256", "3.5 times the baseline", _default_over_baseline(wide)],
-            ["resnet50, 224 px, batch 32", "1.5 times the baseline", _default_over_baseline(resnet)],
-            [
-                "ImageNet JPEGs to 224 px batches",
-                "1.5 times torchvision",
-                paired_ratio(photos["ours"], photos["torchvision"]),
-            ],
-            ["our cost per step", "under 100 µs", f"{_added_microseconds(steps, 'default')} µs"],
-        ],
+    workloads = (
+        "wide_resnet50_2, 32 px, batch 256",
+        "resnet50, 224 px, batch 32",
+        "ImageNet JPEGs to 224 px batches",
+        "our cost per step",
     )
+    goals = ("3.5 times the baseline", "1.5 times the baseline", "1.5 times torchvision", "under 100 µs")
+    columns = zip(workloads, goals, *map(_target_figures, CPUS.values()), strict=True)
+    return table(f"workload | target | {' | '.join(CPUS)}", columns)
+
+
+def _target_figures(folder: str) -> list[str]:
+    photos = stored(f"{folder}photo_pipeline")["samples_per_second"]
+    return [
+        *(_default_over_baseline(stored(folder + name)["runs"]) for name in ("wide_resnet", "resnet50")),
+        paired_ratio(photos["ours"], photos["torchvision"]),
+        f"{_added_microseconds(stored(f'{folder}overhead')['step_seconds'], 'default')} µs",
+    ]
 
 
 def _default_over_baseline(sides: dict[str, Runs]) -> str:
@@ -129,11 +134,18 @@ def other_models() -> str:
 
 def phases() -> str:
     rows = []
-    for side, [run, *_] in stored("phases")["runs"].items():
-        times, found = (f"{1000 * seconds:,.0f}" for seconds in run["phases"].values()), run["diagnosis"]
-        rate = f"{found['share_of_matrix_rate']:.0%} of {found['matrix_flops_per_second'] / 1e9:.0f}"
-        rows.append([side, *times, f"{found['flops_per_step'] / 1e9:.0f}", rate, found["verdict"]])
+    for cpu, folder in CPUS.items():
+        for side, [run, *_] in stored(f"{folder}phases")["runs"].items():
+            times, found = (f"{1000 * seconds:,.0f}" for seconds in run["phases"].values()), run["diagnosis"]
+            rate = f"{found['share_of_matrix_rate']:.0%} of {found['matrix_flops_per_second'] / 1e9:.0f}"
+            rows.append([f"{cpu}: {side}", *times, f"{found['flops_per_step'] / 1e9:.0f}", rate, found["verdict"]])
     return table("run | data, ms | forward | loss | backward | optimizer | GFLOP | share of GFLOP/s | verdict", rows)
+
+
+def operators() -> str:
+    steps = stored("operators")["step_seconds"]
+    shares = {kind: mean([100 * step[kind] / sum(step.values()) for step in steps]) for kind in steps[0]}
+    return table("operators | % of their time", ([kind, share.format(".0f")] for kind, share in shares.items()))
 
 
 def learning() -> str:
@@ -199,12 +211,13 @@ def gpu(figures: dict[str, Any] | None = None) -> str:
 TABLES: dict[str, Callable[[], str]] = {
     **{
         make.__name__: make
-        for make in (machines, targets, overhead, other_models, phases, learning, indexing, trust, gpu)
+        for make in (machines, targets, overhead, other_models, phases, operators, learning, indexing, trust, gpu)
     },
     "example": example,
     "wide_resnet": lambda: against("wide_resnet", "baseline"),
     "resnet50": lambda: against("resnet50", "baseline"),
     "speed_ups": lambda: against("speed_ups", "default"),
+    "compiled": lambda: against("compiled", "default"),
     "sync": lambda: against(
         "sync", "allreduce", ("MiB sent a step", lambda r: f"{r[0]['sync_bytes_per_step'] / MIB:.2f}")
     ),

@@ -31,6 +31,13 @@ def test_a_paired_ratio_worked_out_on_paper(script):
     assert script("tables").paired_ratio([math.e, 5 * math.e**1.2], [1, 5]) == "3.00 (0.84 to 10.70)"
 
 
+def test_an_operators_time_leaves_out_those_that_it_calls(script):
+    spans = [("aten::mm", 20, 30), ("aten::copy_", 20, 10), ("aten::linear", 0, 60), ("aten::add_", 60, 5)]
+    events = [{"cat": "cpu_op", "name": name, "ts": start * 1e6, "dur": length * 1e6} for name, start, length in spans]
+    seconds = script("operators").seconds_by_kind([*events, {"name": "process_name"}])
+    assert list(seconds.values()) == [20, 0, 5, 10, 30]
+
+
 def test_the_gpu_suite_plans_every_precision_and_count_with_options_that_we_take(script, monkeypatch):
     suite = script("gpu_suite")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
