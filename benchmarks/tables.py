@@ -4,7 +4,6 @@ python benchmarks/tables.py
 """
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from statistics import fmean, median
 from typing import Any
 
 from ignite_bench import compare
-from ignite_bench.comparison.intervals import Estimate, mean
+from ignite_bench.comparison.intervals import Estimate, geometric_mean, mean
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / name for name in ("benchmarks.md", "README.md")]
@@ -33,9 +32,8 @@ def table(header: str, rows: Iterable[Sequence[object]]) -> str:
 
 def paired_ratio(values: Sequence[float], references: Sequence[float]) -> str:
     """The geometric mean of each round's ratio, with Student's interval. Pairing by round cancels slow drift."""
-    logs = mean([math.log(value / reference) for value, reference in zip(values, references, strict=True)])
-    ends = (end if end is None else math.exp(end) for end in (logs.value, logs.low, logs.high))
-    return Estimate(*ends).format(".2f")
+    ratios = [value / reference for value, reference in zip(values, references, strict=True)]
+    return geometric_mean(ratios).format(".2f")
 
 
 def speeds(runs: Runs) -> list[float]:

@@ -24,7 +24,7 @@ class Progress:
 
     def __init__(self, quiet: bool, caveats: Sequence[str] = ()) -> None:
         self._quiet = quiet
-        self._caveats = f" [{', '.join(caveats)}]" if caveats else ""
+        self._caveats = units.bracketed(caveats)
         self._bar = _new_bar() if not quiet and _is_watched() else None
         self._has_forecast = False
 

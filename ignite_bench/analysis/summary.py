@@ -47,7 +47,7 @@ def format_summary(result: RunResult) -> str:
     if result.status != "completed":
         labels.insert(0, result.status.upper())
     title = f"{config['model']}, {config['precision']}, {batch_words(config['batch_size'], result.world_size)}"
-    title += f" [{', '.join(labels)}]" if labels else ""
+    title += units.bracketed(labels)
     if not result.step_seconds:
         return f"{title}\nNo step was measured.\n\n{table([_file_row(result)])}"
     blocks = [

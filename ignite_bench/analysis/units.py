@@ -1,5 +1,7 @@
 """Quantities as people read them."""
 
+from collections.abc import Collection
+
 
 def duration(seconds: float) -> str:
     """A measured time."""
@@ -17,8 +19,12 @@ def rough_duration(seconds: float) -> str:
 
 
 def rate(samples_per_second: float) -> str:
+    return f"{bare_rate(samples_per_second)} images/s"
+
+
+def bare_rate(samples_per_second: float) -> str:
     decimals = 0 if samples_per_second >= 1000 else 1 if samples_per_second >= 10 else 2
-    return f"{samples_per_second:,.{decimals}f} images/s"
+    return f"{samples_per_second:,.{decimals}f}"
 
 
 def memory(size_bytes: float) -> str:
@@ -31,3 +37,8 @@ def count(number: int, noun: str) -> str:
 
 def flops(per_second: float) -> str:
     return f"{per_second / 1e12:,.1f} TFLOP/s" if per_second >= 1e13 else f"{per_second / 1e9:,.1f} GFLOP/s"
+
+
+def bracketed(caveats: Collection[str]) -> str:
+    """What follows a figure or a title, with its leading space; empty if there is nothing to add."""
+    return f" [{', '.join(caveats)}]" if caveats else ""

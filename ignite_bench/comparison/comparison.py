@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from ignite_bench.analysis import units
 from ignite_bench.analysis.summary import wrapped
 from ignite_bench.comparison import tables
 from ignite_bench.comparison.fairness import find_warnings
@@ -66,7 +67,7 @@ class Comparison(Displayable):
             if (value := known[0].get(name)) and value != "synthetic" and all(f.get(name) == value for f in known)
         ]
         caveats = tables.shared_caveats(self.rows)
-        return printable((", ".join(shared) or "Comparison") + (f" [{', '.join(caveats)}]" if caveats else ""))
+        return printable((", ".join(shared) or "Comparison") + units.bracketed(caveats))
 
     def differences(self) -> list[Table]:
         settings = tables.differences_table(self.rows, lambda row: row.side.settings, "settings that differ")

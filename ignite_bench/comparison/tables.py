@@ -34,7 +34,7 @@ def figures_table(rows: Sequence[Row]) -> Table:
         "setting": lambda row: row.label,
         "runs": lambda row: str(len(row.side.timed)),
         "epoch time": lambda row: row.epoch_seconds and units.duration(row.epoch_seconds),
-        "images/s": lambda row: row.speed and units.rate(row.speed.value).partition(" ")[0],
+        "images/s": lambda row: row.speed and units.bare_rate(row.speed.value),
         "speed-up (95%)": lambda row: _speed_up(row) if len(rows) > 1 else None,
         "scaling efficiency": lambda row: row.scaling and f"{row.scaling.kind} {row.scaling.efficiency.format('.0%')}",
         "peak memory": lambda row: row.peak_memory_bytes and units.memory(row.peak_memory_bytes),

@@ -62,4 +62,4 @@ def _close_runner_up(best: Row, rows: Sequence[Row]) -> list[str]:
 
 def caveats(*rows: Row) -> str:
     words = dict.fromkeys(word for row in rows for word in (*row.side.caveats, *row.side.mishaps))
-    return f" [{', '.join(words)}]" if words else ""
+    return units.bracketed(words)

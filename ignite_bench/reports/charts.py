@@ -67,7 +67,7 @@ def _throughput(axes: Any, rows: Rows) -> None:
             axes.plot(row.side.speeds, [position] * len(row.side.speeds), "o", color="white", mec="black", ms=3.5)
     reach = max(row.speed.high or 0 for row in rows if row.speed)
     axes.set_xlim(0, 1.05 * max(largest, min(reach, 2 * largest)))
-    _name_bars(axes, rows, [units.rate(row.speed.value).partition(" ")[0] for row in rows if row.speed])
+    _name_bars(axes, rows, [units.bare_rate(row.speed.value) for row in rows if row.speed])
     axes.set_xlabel("images/s" + ("; dots are runs, lines 95% intervals" if reach else ""))
 
 
@@ -215,7 +215,7 @@ def _name_bars(axes: Any, rows: Rows, figures: Sequence[str]) -> None:
 
 def _name(row: Row, rows: Rows, length: int = LABEL_LENGTH) -> str:
     notes = [caveat.split()[0] for caveat in row.side.caveats if caveat not in shared_caveats(rows)] + row.side.mishaps
-    tail = printable(f" [{', '.join(notes)}]") if notes else ""
+    tail = printable(units.bracketed(notes))
     label, room = printable(row.label), max(length - len(tail), 12)
     return f"{row.number}. {label if len(label) <= room else label[: room - 1] + '…'}{tail}"
 

@@ -40,8 +40,7 @@ class SweepProgress:
         means = {position: fmean(seconds) for position, seconds in self._seconds.items()}
         left = sum(means.get(run.tag["position"], fmean(means.values())) for run in self._pending)
         if result.status == "completed":
-            caveats = f" [{', '.join(words)}]" if (words := caveats_of(result)) else ""
-            text = units.rate(result.summary["samples_per_second"]) + caveats
+            text = units.rate(result.summary["samples_per_second"]) + units.bracketed(caveats_of(result))
         else:
             text = f"{result.status}: {str(result.error).splitlines()[0].rstrip('.')}"
         self.say(f"  {text}" + (f"; ETA {units.rough_duration(left)}" if self._pending else ""))
