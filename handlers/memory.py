@@ -51,8 +51,15 @@ def memory_kills() -> int:
     return int(found[1]) if found else 0
 
 
+def sees_graph_memory() -> bool:
+    """Only PyTorch's own allocator has a snapshot; under backend:cudaMallocAsync, asking for one raises."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
 def _used_by_cuda_graphs(device: torch.device) -> int:
     """A replayed graph keeps its activations in a private pool, which the allocator counts as free."""
+    if not sees_graph_memory():
+        return 0
     return sum(
         segment["total_size"] - segment["allocated_size"]
         for segment in torch.cuda.memory_snapshot()

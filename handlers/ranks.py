@@ -3,6 +3,7 @@
 from typing import TypeVar, cast
 
 import ignite.distributed as idist
+import torch
 
 T = TypeVar("T")
 
@@ -13,3 +14,11 @@ def from_all_ranks(value: T) -> list[T]:
         return [value]
     # In a list, since Ignite turns a bare number into a tensor.
     return [wrapped[0] for wrapped in cast(list[list[T]], idist.all_gather([value]))]
+
+
+def barrier() -> None:
+    """Wait for every rank. Ignite's barrier names no device, so NCCL would warn and guess one."""
+    if idist.backend() == "nccl":
+        torch.distributed.barrier(device_ids=[torch.cuda.current_device()])
+    else:
+        idist.barrier()

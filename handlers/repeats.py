@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable
 
-import ignite.distributed as idist
 import torch
 
-from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import DeviceTimer
 
 REPEATS = 7
@@ -17,7 +16,7 @@ def time_repeats(action: Callable[[], object], device: torch.device) -> list[flo
     """Seconds per call, in several repeats that all ranks start together and make equally long."""
 
     def mean_of(calls: int) -> float:
-        idist.barrier()
+        barrier()
         timer = DeviceTimer(device)
         for _ in range(calls):
             action()

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ignite.distributed as idist
 import torch
 from ignite.engine import Engine, EventEnum, Events
 
-from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import EpochTimer
 
 WINDOW_SECONDS = 1.0
@@ -51,7 +50,7 @@ class LogWindows:
     def attach(self, engine: Engine) -> "LogWindows":
         engine.register_events(*WindowEvents)
         # Ranks start each stretch together, or one's work off the clock would be on the clock of those who wait.
-        engine.add_event_handler(Events.EPOCH_STARTED, idist.barrier)
+        engine.add_event_handler(Events.EPOCH_STARTED, barrier)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
         return self
 
@@ -88,7 +87,7 @@ class LogWindows:
             with self._timer.paused():
                 self._close_window()
                 engine.fire_event(WindowEvents.WINDOW_COMPLETED)
-                idist.barrier()
+                barrier()
 
     def _close_window(self) -> None:
         start = len(self.step_losses)

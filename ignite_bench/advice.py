@@ -1,13 +1,17 @@
 """What the user should know before trusting a run's figures."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import torch
 
 from ignite_bench.analysis.units import count
 from ignite_bench.data.dataset import Dataset, FileSplit
-from ignite_bench.devices import has_half_hardware
+from ignite_bench.devices import has_half_hardware, unsupported_gpu
 from ignite_bench.environment import usable_cores
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.precisions import PRECISIONS
+from ignite_bench.records.result import Record
 
 MANY_SKIPPED_STEPS = 0.1
 
@@ -52,6 +56,21 @@ def warnings_for(config: RunConfig, data: Dataset, device: torch.device) -> list
         remedy = "fewer ranks" if config.threads == 1 else f"--threads {max(1, cores // (config.nproc_per_node or 1))}"
         warnings.append(f"{threads} threads share {cores} cores, which slows the run. Use {remedy}.")
     return warnings
+
+
+def device_warnings(asked: str | None, devices: Sequence[Record]) -> list[str]:
+    """`asked` is --device, and `devices` describes each rank's."""
+    if asked is None and devices[0]["device"] == "cpu" and (other := unsupported_gpu()):
+        return [f"This machine has {other}, which is not supported, so these figures are the CPU's."]
+    ranks_by_gpu = defaultdict(list)
+    for rank, device in enumerate(devices):
+        ranks_by_gpu[device.get("uuid")].append(rank)
+    return [
+        f"Ranks {', '.join(map(str, ranks))} share one GPU ({uuid}), so each gets only a part of it. "
+        "Start one rank per GPU, and check CUDA_VISIBLE_DEVICES and the launcher's GPU binding."
+        for uuid, ranks in ranks_by_gpu.items()
+        if uuid and len(ranks) > 1
+    ]
 
 
 def skipped_step_warnings(skipped: int, steps: int) -> list[str]:

@@ -12,7 +12,7 @@ from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import DeviceError
 from ignite_bench.records.precisions import PRECISIONS
 
-BUILD_IT = "Build NVIDIA's Apex from github.com/NVIDIA/apex at tag 25.04"
+SOURCE = "NVIDIA's Apex from github.com/NVIDIA/apex"
 
 
 class ApexState(Enum):
@@ -40,17 +40,17 @@ def has_cuda_extensions() -> bool:
 
 def check_apex(config: RunConfig) -> None:
     counterpart = PRECISIONS[config.precision].counterpart if config.precision in PRECISIONS else None
-    state = apex_state()
+    state, how_to_install = apex_state(), _how_to_install(config)
     if state is ApexState.MISSING:
-        problem = f"NVIDIA Apex is not installed. {BUILD_IT} (PyPI's apex is something else)."
+        problem = f"NVIDIA Apex is not installed, and PyPI's apex is something else. {how_to_install}"
     elif state is ApexState.UNRELATED:
-        problem = f"Apex cannot run: {state.value}. Run pip uninstall apex. {BUILD_IT}."
+        problem = f"Apex cannot run: {state.value}. Run pip uninstall apex. {how_to_install}"
     elif state is ApexState.WITHOUT_AMP and counterpart:
-        problem = f"Apex is {state.value}. {BUILD_IT}, the last that has it."
+        problem = f"Apex is {state.value}. {how_to_install}"
     elif not _will_use_cuda(config):
         problem = "Apex trains only on a CUDA device, and this run has none. Use a machine with an NVIDIA GPU."
     elif config.optimizer == "apex_sgd" and not has_cuda_extensions():
-        problem = "Apex's FusedSGD needs the extension amp_C. Build Apex with --cpp_ext and --cuda_ext."
+        problem = f"Apex's FusedSGD needs the extension amp_C. {how_to_install}"
     else:
         return
     offers = [f"run --precision {counterpart}"] if counterpart else []
@@ -69,3 +69,14 @@ def import_from_apex(part: str) -> Any:
 
 def _will_use_cuda(config: RunConfig) -> bool:
     return config.device != "cpu" and torch.cuda.is_available()
+
+
+def _how_to_install(config: RunConfig) -> str:
+    if config.optimizer != "apex_sgd":
+        return f"Install {SOURCE} at tag 25.04, the last with apex.amp, which needs no compiled extension."
+    if not config.uses_apex_amp:
+        return f"Build {SOURCE} with --cpp_ext and --cuda_ext."
+    advice = f"Build {SOURCE} at tag 25.04, the last with apex.amp, with --cpp_ext and --cuda_ext."
+    if int((torch.version.cuda or "0").partition(".")[0]) >= 13:
+        advice += " CUDA 13 has dropped compute_70, so first remove each -gencode for it from Apex's setup.py."
+    return advice

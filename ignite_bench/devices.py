@@ -7,6 +7,9 @@ import torch
 
 from ignite_bench.records.errors import DeviceError
 
+TF32_GPUS = "an NVIDIA GPU from Ampere on, or an AMD MI300"
+# Without them, ROCm copies channels-last tensors back to the plain layout for each convolution and batch norm.
+MIOPEN_CHANNELS_LAST = ("PYTORCH_MIOPEN_SUGGEST_NHWC", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM")
 # As torch.cpu.get_capabilities() and Linux name them, on x86 and Arm.
 CPU_HALF_FEATURES = {
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
@@ -35,12 +38,31 @@ def device_name(device: torch.device) -> str:
     return _cpu_info("model name") or platform.processor() or platform.machine()
 
 
+def gpu_uuid(device: torch.device) -> str | None:
+    """As NVML and nvidia-smi spell it. Unlike an index, it does not depend on CUDA_VISIBLE_DEVICES."""
+    if device.type != "cuda":
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{'MIG' if ' MIG ' in gpu.name else 'GPU'}-{gpu.uuid}"
+
+
+def unsupported_gpu() -> str | None:
+    """A GPU that PyTorch finds and that we cannot train on, in words."""
+    if torch.backends.mps.is_available():
+        return "an Apple GPU (mps)"
+    return "an Intel GPU (xpu)" if torch.xpu.is_available() else None
+
+
 def has_backend(name: str) -> bool:
     return torch.distributed.is_available() and torch.distributed.is_backend_available(name)
 
 
 def has_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Not by compute capability: ROCm reports 9.0 for an MI250, which has no TF32."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_tf32_supported())
 
 
 def has_half_hardware(device: torch.device, half_type: str) -> bool:

@@ -12,7 +12,7 @@ import psutil
 import torch
 import torchvision
 
-from ignite_bench.devices import device_name
+from ignite_bench.devices import MIOPEN_CHANNELS_LAST, device_name, gpu_uuid, has_tf32
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.records.result import Record
 from ignite_bench.records.version import VERSION
@@ -29,6 +29,7 @@ SPEED_VARIABLES = (
     "ONEDNN_MAX_CPU_ISA",
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
+    *MIOPEN_CHANNELS_LAST,
 )
 
 
@@ -57,6 +58,7 @@ def describe_environment(device: torch.device) -> Record:
             "cuda": torch.version.cuda if on_cuda else None,
             "cudnn": cudnn.version() if on_cuda else None,
             "nccl": ".".join(map(str, torch.cuda.nccl.version())) if idist.backend() == "nccl" else None,
+            **({"hip": torch.version.hip} if on_cuda and torch.version.hip else {}),
         },
         "tf32": {"matmul": torch.backends.cuda.matmul.allow_tf32, "cudnn": cudnn.allow_tf32},
         "cudnn": {"enabled": cudnn.enabled, "benchmark": cudnn.benchmark, "deterministic": cudnn.deterministic},
@@ -74,7 +76,12 @@ def describe_device(device: torch.device) -> Record:
     if device.type != "cuda":
         return described | {"memory_bytes": psutil.virtual_memory().total}
     gpu = torch.cuda.get_device_properties(device)
-    return described | {"memory_bytes": gpu.total_memory, "capability": f"{gpu.major}.{gpu.minor}"}
+    return described | {
+        "memory_bytes": gpu.total_memory,
+        "capability": f"{gpu.major}.{gpu.minor}",
+        "has_tf32": has_tf32(device),
+        "uuid": gpu_uuid(device),
+    }
 
 
 def _nvidia_driver() -> str | None:

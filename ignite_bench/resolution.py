@@ -7,7 +7,7 @@ import torch
 
 from ignite_bench.data.dataset import Dataset, NoiseSplit, PixelSplit
 from ignite_bench.data.loaders import gets_photo_crops
-from ignite_bench.devices import device_name, has_half_hardware, has_tf32
+from ignite_bench.devices import TF32_GPUS, device_name, has_half_hardware, has_tf32
 from ignite_bench.environment import usable_cores
 from ignite_bench.heap import can_retain_heap
 from ignite_bench.records.config import WARMUP_STEPS, RunConfig
@@ -99,7 +99,7 @@ def _resolve_precision(config: RunConfig, device: torch.device) -> RunConfig:
     name = AMP_BY_DEVICE_TYPE[device.type] if config.precision == "amp" else config.precision
     spec = PRECISIONS[name]
     if spec.tf32 and not has_tf32(device):
-        raise DeviceError(f"tf32 needs an NVIDIA GPU from Ampere on, not {device_name(device)}. Use fp32 or amp.")
+        raise DeviceError(f"tf32 needs {TF32_GPUS}, not {device_name(device)}. Use fp32 or amp.")
     _check_no_override(name, device)
     if config.emulate and spec.half_type is None:
         raise ConfigError(f"--emulate applies to half precision, not to {name}. Leave it out, or use amp.")

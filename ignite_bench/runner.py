@@ -6,7 +6,7 @@ import ignite.distributed as idist
 import torch
 from ignite.engine import Engine, Events
 
-from ignite_bench.advice import warnings_for
+from ignite_bench.advice import device_warnings, warnings_for
 from ignite_bench.agreement import check_ranks_agree, physical, ranks_on_this_host, share_of_cores
 from ignite_bench.analysis.draft import Draft
 from ignite_bench.analysis.summary import batch_words, caveats
@@ -53,7 +53,9 @@ def measure(asked: RunConfig, draft: Draft | None = None) -> RunResult:
         check_shared_memory(config, ranks_on_this_host())
         with torch_state(config, device), ExitStack() as cleanup:
             config, warnings = fit_speed_ups(config, asked)
-            draft.update(**describe_run(config, data, device), warnings=warnings + warnings_for(config, data, device))
+            draft.update(**describe_run(config, data, device))
+            warnings += device_warnings(asked.device, draft.fields["environment"]["devices"])
+            draft.warn(warnings + warnings_for(config, data, device))
             _run(config, data, device, draft, cleanup)
     except BenchError:
         raise

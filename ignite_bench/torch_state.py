@@ -1,5 +1,6 @@
 """Setting torch's process-wide state for a run, and putting it back afterwards."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ignite_bench.devices import MIOPEN_CHANNELS_LAST
 from ignite_bench.heap import retained_heap
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.precisions import PRECISIONS
@@ -34,6 +36,10 @@ def torch_state(config: RunConfig, device: torch.device) -> Iterator[None]:
         stack.enter_context(_tf32(PRECISIONS[config.precision].tf32))
         cudnn = torch.backends.cudnn
         change(lambda on: setattr(cudnn, "benchmark", on), cudnn.benchmark, config.cudnn_benchmark)
+        if torch.version.hip and device.type == "cuda" and config.channels_last:
+            for name in set(MIOPEN_CHANNELS_LAST) - os.environ.keys():
+                os.environ[name] = "1"
+                stack.callback(os.environ.pop, name)
         if config.threads != torch.get_num_threads():
             change(torch.set_num_threads, torch.get_num_threads(), config.threads)
         if config.retain_heap:

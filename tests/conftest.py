@@ -17,6 +17,15 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=1, help="run each test marked `learning` with this many seeds")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("learning"):
+        metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+
+
 def pytest_configure():
     # A background job ignores Ctrl-C, and the processes that tests start would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -74,6 +83,18 @@ def launch(tiny_cifar):
     yield launch
     for process in started:
         process.kill()
+
+
+@pytest.fixture
+def visible_gpus(monkeypatch):
+    """Call it with the number that PyTorch should claim to see. Nothing can run on them."""
+
+    def pretend(count):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(torch.distributed, "is_backend_available", lambda _: True)
+
+    return pretend
 
 
 @pytest.fixture(scope="session")

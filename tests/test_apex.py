@@ -68,22 +68,48 @@ def test_apex_sgd_needs_the_extension_but_not_amp(stand_in, run, monkeypatch):
         run(optimizer="apex_sgd")
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("level", "counterpart"), list(enumerate(["fp32", "amp-fp16", "amp-o2", "amp-o3"])))
 @pytest.mark.parametrize("optimizer", ["sgd", "apex_sgd"])
-def test_each_level_learns_as_its_counterpart_does(level, counterpart, optimizer, measure):
-    apex, native = measure(precision=f"apex-o{level}", optimizer=optimizer), measure(precision=counterpart)
+def test_each_level_learns_as_its_counterpart_does(level, counterpart, optimizer, seed, measure):
+    apex = measure(precision=f"apex-o{level}", optimizer=optimizer, seed=seed)
+    native = measure(precision=counterpart, seed=seed)
     assert apex.step_losses == pytest.approx(native.step_losses, rel=0.01)
     assert apex.skipped_steps == native.skipped_steps
     assert (apex.config["precision"], apex.emulated) == (f"apex-o{level}", False)
 
 
-def test_warm_up_is_undone_and_skipped_steps_are_counted(measure, monkeypatch):
+@pytest.mark.learning
+def test_warm_up_is_undone_and_skipped_steps_are_counted(seed, measure, monkeypatch):
     monkeypatch.setattr(
         "ignite_bench.engines.training.cross_entropy", lambda *args: 20 * nn.functional.cross_entropy(*args)
     )
-    cold, warm = (measure(precision="apex-o2", warmup_steps=steps, lr=1e-3) for steps in (0, 9))
+    cold, warm = (measure(precision="apex-o2", warmup_steps=steps, lr=1e-3, seed=seed) for steps in (0, 9))
     assert (warm.step_losses, warm.skipped_steps) == (cold.step_losses, cold.skipped_steps)
     assert 0 < warm.skipped_steps < 9
+
+
+def test_o1_survives_the_steps_that_do_not_end_in_scale_loss(measure, monkeypatch):
+    monkeypatch.setattr("ignite_bench.extra_steps.parts.SECONDS_PER_PART", 0.01)
+    result = measure(precision="apex-o1", diagnose=True, trace="trace.json", max_epochs=1)
+    assert result.diagnosis["flops_per_step"] > 0
+    assert Path("trace.json").stat().st_size > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cuda", "said", "unsaid"),
+    [
+        ({"precision": "apex-o1"}, "13.0", "needs no compiled extension", "--cuda_ext"),
+        ({"optimizer": "apex_sgd"}, "13.0", "--cuda_ext", "25.04"),
+        ({"precision": "apex-o1", "optimizer": "apex_sgd"}, "12.8", "25.04", "compute_70"),
+        ({"precision": "apex-o1", "optimizer": "apex_sgd"}, "13.0", "compute_70", "no compiled"),
+    ],
+)
+def test_the_advice_builds_with_this_cuda(options, cuda, said, unsaid, run, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(DeviceError, match=said) as raised:
+        run(**options)
+    assert unsaid not in str(raised.value)
 
 
 def test_options_that_apex_cannot_take_are_refused(measure):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
 from ignite.engine import Engine
 from support import epoch_of, loaders_for, resolved, write_photos
 
@@ -118,9 +119,20 @@ def test_a_resumed_run_follows_the_unbroken_one(precision, run):
 
 
 def test_a_full_gpu_is_reported_and_emptied(run):
+    def greedy(num_classes):
+        """A large batch would not do: some kernels refuse 2^31 elements before a large GPU is full."""
+        model, held = torchvision.models.resnet50(num_classes=num_classes), []
+
+        def take_everything(module, inputs, logits):
+            while logits.is_cuda:
+                held.append(torch.empty(2**30, dtype=torch.uint8, device=logits.device))
+
+        model.register_forward_hook(take_everything)
+        return model
+
     before = torch.cuda.memory_allocated()
     with pytest.raises(OutOfMemory, match="on the GPU") as raised:
-        run(dataset_path=None, model="resnet50", device="cuda", image_size=448, batch_size=2048)
+        run(model=greedy, device="cuda")
     gc.collect()
     assert raised.value.status == "out_of_memory"
     assert torch.cuda.memory_allocated() < before + 2**27  # cuBLAS keeps its workspaces

@@ -8,17 +8,19 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from support import QUICK_FLAGS, is_alive, wait_until
 
-from ignite_bench import DeviceError, RunConfig, RunError, load
+from ignite_bench import DeviceError, RunConfig, RunError, load, sweep
 from ignite_bench.cli.main import main, parse
 from ignite_bench.environment import usable_cores
+from ignite_bench.launch import supervisor
 from ignite_bench.launch.failures import Failure, blame
-from ignite_bench.launch.placement import first_host, place
+from ignite_bench.launch.placement import ONE_CHILD, place
 
 SABOTAGE = """
 import os, pathlib, signal, time
@@ -220,10 +222,8 @@ def test_nccl_without_a_gpu_gives_the_gloo_command(capsys):
     assert parse(words[3:]).config == expected
 
 
-def test_nccl_takes_every_visible_gpu_and_no_more(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(torch.distributed, "is_backend_available", lambda _: True)
+def test_nccl_takes_every_visible_gpu_and_no_more(visible_gpus):
+    visible_gpus(8)
     config, placement = place(RunConfig(backend="nccl"))
     assert (config.device, placement.world_size) == ("cuda", 8)
     assert place(RunConfig(backend="nccl", nnodes=2, node_rank=1, master_addr="a"))[1].ranks == range(8, 16)
@@ -232,22 +232,39 @@ def test_nccl_takes_every_visible_gpu_and_no_more(monkeypatch):
         place(RunConfig(nproc_per_node=9))
 
 
-def test_a_slurm_batch_script_without_srun_starts_its_own_ranks(monkeypatch):
-    for name, value in {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}.items():
-        monkeypatch.setenv(name, value)
-    assert place(RunConfig(backend="gloo", nproc_per_node=3))[1].ranks == range(3)
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"), [("a,b", "a"), ("gpu[07-09,12],login", "gpu07"), ("r[1-2]n[3,5].x", "r1n3.x")]
-)
-def test_slurms_node_lists(nodes, first):
-    assert first_host(nodes) == first
-
-
 @pytest.mark.parametrize(
     ("ranks", "verdict"), [((0, 1, 3), "Rank 2 hung"), ((3,), "Rank 3 on host"), (range(4), "Every rank was waiting")]
 )
 def test_who_is_blamed_when_nccl_aborts_ranks(ranks, verdict):
     aborted = [Failure.died(rank, "host", -signal.SIGABRT, may_have_timed_out=True) for rank in ranks]
     assert str(blame(aborted, 4, timeout=60)).startswith(verdict)
+
+
+def test_windows_is_told_what_it_cannot_do(run, monkeypatch):
+    monkeypatch.setattr(supervisor, "platform", SimpleNamespace(system=lambda: "Windows"))
+    for attempt in (lambda: run(backend="gloo"), lambda: sweep(seed=[1, 2])):
+        with pytest.raises(DeviceError, match="Use WSL 2"):
+            attempt()
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "250"), ("9000", "9000")])
+def test_nccls_watchdog_does_not_sleep_for_a_minute_after_the_timeout(given, expected, monkeypatch):
+    name, meeting = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", SimpleNamespace(port=1, interface=lambda: None)
+    monkeypatch.setenv(name, given) if given else monkeypatch.delenv(name, raising=False)
+    assert supervisor._variables(RunConfig(backend="nccl"), ONE_CHILD, 0, meeting)[name] == expected
+
+
+@pytest.mark.parametrize(
+    ("last_error", "status", "words"),
+    [
+        ("socketStartConnect: Connect to 10.0.0.2<41013> failed : No route to host", "failed", "No route to host"),
+        ("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", "failed", "ulimit -l"),
+        ("Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1b000", "failed", "one rank per GPU"),
+        ("Cuda failure 2 'out of memory'", "out_of_memory", "on the GPU"),
+    ],
+)
+def test_nccls_real_cause_is_shown(last_error, status, words):
+    kind = "ncclUnhandledCudaError: Call to CUDA function failed." if "Cuda" in last_error else "ncclSystemError: "
+    lines = ["NCCL error in: NCCLUtils.cpp:77, unhandled error, NCCL version 2.27.5", kind, "Last error:", last_error]
+    error = RunError.caused_by(RuntimeError("\n".join([*lines, "Exception raised from create", "frame #0"])))
+    assert (error.status, words in str(error), "frame #0" in str(error)) == (status, True, False)

@@ -223,14 +223,15 @@ def learned(monkeypatch, **options):
     return run
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(
     ("sync", "precision"),
     [*((sync, "fp32") for sync in STRATEGIES), ("powersgd", "amp-o2"), ("partial", "amp-o2"), ("fp16", "amp-fp16")],
 )
-def test_every_strategy_learns_and_sends_what_it_reports(sync, precision, two_ranks):
+def test_every_strategy_learns_and_sends_what_it_reports(sync, precision, seed, two_ranks):
     # At this scale the first steps overflow, which must not spoil a strategy's memory.
     scale = {"emulate": True, "precision": precision} if precision != "fp32" else {}
-    first, second = two_ranks(learned, sync=sync, lr=0.05, **scale)
+    first, second = two_ranks(learned, sync=sync, lr=0.05, seed=seed, **scale)
     assert first.result.metrics["test"]["accuracy"] > 0.95
     assert_same_weights(first.weights, second.weights)
 

@@ -6,11 +6,13 @@ import ignite_bench
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("precision", ["fp32", "amp"])
-def test_resnet18_learns_cifar10(precision, real_cifar):
-    """A plain torchvision loop reaches 0.30 to 0.34 on this subset. benchmarks/learning.py runs four seeds."""
-    options = {"model": "resnet18", "batch_size": 64, "max_epochs": 4, "precision": precision}
-    assert ignite_bench.run(real_cifar["cifar10"], **options).metrics["test"]["accuracy"] >= 0.26
+def test_resnet18_learns_cifar10(precision, seed, real_cifar):
+    """Guessing gives 0.1. The falling rate keeps the last steps from deciding the score."""
+    options = {"model": "resnet18", "batch_size": 64, "max_epochs": 4, "momentum": 0.9, "lr_schedule": "linear"}
+    result = ignite_bench.run(real_cifar["cifar10"], precision=precision, seed=seed, **options)
+    assert result.metrics["test"]["accuracy"] >= 0.26
 
 
 @pytest.mark.parametrize("name", ["fp32", "amp"])

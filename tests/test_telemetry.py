@@ -9,6 +9,7 @@ from torch import nn
 
 from ignite_bench import attach, load, telemetry
 from ignite_bench.analysis.summary import format_summary
+from ignite_bench.engines.evaluation import Evaluator
 
 pytestmark = pytest.mark.alone
 
@@ -27,6 +28,13 @@ def slow_run(run, monkeypatch):
     return lambda **options: run(model=model, **options)
 
 
+def refusal(code):
+    def refuse(*args):
+        raise pynvml.NVMLError(code)
+
+    return refuse
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     answers = {
@@ -36,7 +44,9 @@ def gpu(monkeypatch):
         "nvmlDeviceGetUUID": lambda gpu: gpu,
         "nvmlDeviceGetClockInfo": lambda gpu, clock: 1980 if clock == pynvml.NVML_CLOCK_SM else 2619,
         "nvmlDeviceGetPowerUsage": lambda gpu: 600_000,
-        "nvmlDeviceGetCurrentClocksThrottleReasons": lambda gpu: pynvml.nvmlClocksThrottleReasonSwPowerCap,
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda gpu: pynvml.nvmlClocksThrottleReasonSwPowerCap,
+        "nvmlDeviceGetCurrentClocksThrottleReasons": refusal(pynvml.NVML_ERROR_NOT_SUPPORTED),
+        "nvmlDeviceGetTotalEnergyConsumption": refusal(pynvml.NVML_ERROR_NOT_SUPPORTED),
         "nvmlDeviceGetTotalEccErrors": lambda gpu, kind, since: 0,
         "nvmlDeviceGetComputeRunningProcesses": lambda gpu: ["ours"],
     }
@@ -61,9 +71,36 @@ def test_a_healthy_gpu_is_recorded_without_a_warning(gpu, slow_run):
     assert threading.active_count() == threads
 
 
+def test_energy_comes_from_the_counter_and_leaves_out_evaluation(gpu, slow_run, monkeypatch):
+    """Each reading finds 2 s and 500 J more, and an evaluation has taken a megajoule."""
+    meter, score = {"seconds": 0, "joules": 0}, Evaluator.score
+
+    def counter(gpu):
+        meter.update(seconds=meter["seconds"] + 2, joules=meter["joules"] + 500)
+        return 1000 * meter["joules"]
+
+    def costly_score(*args):
+        scores = score(*args)
+        meter["joules"] += 10**6
+        return scores
+
+    gpu["nvmlDeviceGetTotalEnergyConsumption"] = counter
+    monkeypatch.setattr(telemetry, "monotonic", lambda: meter["seconds"])
+    monkeypatch.setattr(Evaluator, "score", costly_score)
+    result = slow_run(max_epochs=2, evaluate="epoch")
+    assert result.telemetry[0]["joules_per_image"] == pytest.approx(250 / result.summary["samples_per_second"])
+    assert result.telemetry[0]["energy_from"] == "energy counter"
+
+
+def test_an_old_driver_still_tells_why_it_throttles(gpu, slow_run):
+    gpu["nvmlDeviceGetCurrentClocksEventReasons"] = refusal(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    gpu["nvmlDeviceGetCurrentClocksThrottleReasons"] = lambda gpu: pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown
+    assert slow_run().telemetry[0]["throttle_reasons"] == ["power brake"]
+
+
 def test_what_spoils_the_figure_is_a_warning(gpu, slow_run):
     corrected = iter(range(10**6))
-    gpu["nvmlDeviceGetCurrentClocksThrottleReasons"] = lambda gpu: pynvml.nvmlClocksThrottleReasonHwThermalSlowdown
+    gpu["nvmlDeviceGetCurrentClocksEventReasons"] = lambda gpu: pynvml.nvmlClocksThrottleReasonHwThermalSlowdown
     gpu["nvmlDeviceGetComputeRunningProcesses"] = lambda gpu: ["ours", "theirs"]
     gpu["nvmlDeviceGetTotalEccErrors"] = lambda gpu, kind, since: 3 if kind else next(corrected)
     expected = [
@@ -90,10 +127,7 @@ def test_the_users_own_engine_gets_it_too(gpu, slow_run):
 
 
 def test_a_failing_call_costs_only_its_reading(gpu, slow_run):
-    def unsupported(*args):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-
-    gpu["nvmlDeviceGetPowerUsage"] = unsupported
+    gpu["nvmlDeviceGetPowerUsage"] = refusal(pynvml.NVML_ERROR_NOT_SUPPORTED)
     [report] = slow_run().telemetry
     assert report["joules_per_image"] is None
     assert report["samples"]["sm_clock_mhz"]

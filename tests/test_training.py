@@ -155,8 +155,12 @@ def test_the_class_count_comes_from_the_flag_then_a_named_recipe_then_the_data(r
     assert [run(epoch_length=1, **case).config["num_classes"] for case in cases] == [12, 100, 10]
 
 
-def test_synthetic_data_can_be_learned(run):
-    result = run(dataset_path=None, num_classes=4, batch_size=32, epoch_length=40, momentum=0.9, evaluate="end")
+@pytest.mark.learning
+@pytest.mark.parametrize("stock", [False, True])
+def test_synthetic_data_can_be_learned(stock, seed, run):
+    # The rate must fall: batch norm's running statistics lag behind weights that are still moving.
+    training = {"batch_size": 32, "epoch_length": 60, "momentum": 0.9, "lr_schedule": "cosine"}
+    result = run(dataset_path=None, num_classes=4, evaluate="end", stock=stock, seed=seed, **training)
     assert result.dataset["synthetic"]
     assert result.metrics["test"]["accuracy"] > 0.9
 

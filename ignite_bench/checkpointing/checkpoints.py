@@ -15,7 +15,7 @@ from ignite_bench.checkpointing.matching import FOLLOW_THE_MACHINE, check_same_r
 from ignite_bench.data.loaders import Loaders
 from ignite_bench.engines.learner import Learner
 from ignite_bench.handlers.metrics import EpochHistory
-from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.windows import LogWindows
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import CheckpointError
@@ -69,7 +69,7 @@ class Checkpoints:
         if self._folder:  # only now, so that a run that is refused removes nothing
             self._folder.keep_only(self._saved_epoch)
             self._folder.remove_unfinished_files()
-            idist.barrier()
+            barrier()
         if not (self._folder and self._saved_epoch):
             return
         try:
@@ -110,7 +110,7 @@ class Checkpoints:
             self._saved_epoch = max(set.intersection(*everyones), default=None)
             if own:
                 self._take_over(folder, self._saved_epoch or max(own))
-            idist.barrier()  # so that another number of ranks is reported as that, and not as missing files
+            barrier()  # so that another number of ranks is reported as that, and not as missing files
             if self._saved_epoch is None and set.union(*everyones) - {1}:  # epoch 1 alone is a first save cut short
                 found = "; ".join(
                     f"rank {rank} has {sorted(epochs) or 'none'}" for rank, epochs in enumerate(everyones)

@@ -98,9 +98,8 @@ def _flatters_amp(side: Side, baseline: Side) -> list[str]:
     if not all(precisions) or sum(bool(spec and spec.half_type) for spec in precisions) != 1:
         return []
     full = baseline if precisions[0] and precisions[0].half_type else side
-    major = str((full.typical.environment.get("devices") or [{}])[0].get("capability")).partition(".")[0]
     text = "AMP is set against fp32 alone, on a GPU with TF32, which flatters AMP. Add --precision tf32 as a side."
-    return [text] * (major.isdecimal() and len(major) < 4 and int(major) >= 8)
+    return [text] * full.has_tf32
 
 
 def _unsteady(side: Side) -> Iterator[str]:

@@ -66,6 +66,13 @@ class Side:
         return self.typical.emulated
 
     @property
+    def has_tf32(self) -> bool:
+        """Whether its GPU offers TF32. A result that does not say is judged by NVIDIA's compute capability."""
+        device = (self.typical.environment.get("devices") or [{}])[0]
+        major = str(device.get("capability")).partition(".")[0]
+        return bool(device.get("has_tf32", major.isdecimal() and len(major) < 4 and int(major) >= 8))
+
+    @property
     def is_completed(self) -> bool:
         return all(run.status == "completed" for run in self.runs) and bool(self.speeds)
 

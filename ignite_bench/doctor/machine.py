@@ -7,7 +7,7 @@ import torch
 from ignite_bench.analysis import units
 from ignite_bench.apex_install import ApexState, apex_state, has_cuda_extensions
 from ignite_bench.data.shared_memory import free_shared_memory
-from ignite_bench.devices import has_backend, has_half_hardware, has_tf32
+from ignite_bench.devices import TF32_GPUS, has_backend, has_half_hardware, has_tf32, unsupported_gpu
 from ignite_bench.doctor.section import Section
 from ignite_bench.environment import describe_device, describe_environment
 from ignite_bench.records.precisions import PRECISIONS, PrecisionSpec
@@ -26,6 +26,8 @@ def examine_machine(device: torch.device) -> list[Section]:
         machine.rows.append((found["device"], f"{found['name']}, {detail}, {units.memory(found['memory_bytes'])}"))
     if len(devices) == 1:
         machine.rows.append(("cuda", "no GPU found" if torch.backends.cuda.is_built() else "not in this PyTorch"))
+    if other := unsupported_gpu():
+        machine.rows.append(("Not supported", other))
     free = free_shared_memory()
     machine.rows.append(("Shared memory", "no limit found" if free is None else f"{units.memory(free)} free"))
 
@@ -51,7 +53,7 @@ def _support(spec: PrecisionSpec, device: torch.device) -> str:
     if spec.counterpart and (device.type != "cuda" or apex_state() is not ApexState.WITH_AMP):
         return f"no: needs apex.amp and a GPU; its counterpart is {spec.counterpart}"
     if spec.tf32 and not has_tf32(device):
-        return "no: needs an NVIDIA GPU from Ampere on"
+        return f"no: needs {TF32_GPUS}"
     return "emulated" if spec.half_type and not has_half_hardware(device, spec.half_type) else "in hardware"
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import ignite.distributed as idist
 import torch
 
 from ignite_bench.data.loader import Loader
 from ignite_bench.engines.learner import Learner
 from ignite_bench.engines.training import quiet_engine
 from ignite_bench.handlers.metrics import EpochHistory
+from ignite_bench.handlers.ranks import barrier
 from ignite_bench.handlers.timers import DeviceTimer, EpochTimer
 from ignite_bench.handlers.windows import LogWindows
 from ignite_bench.records.files import scratch_file
@@ -39,7 +39,7 @@ def time_solo_steps(learner: Learner, loader: Loader, device: torch.device) -> l
     engine = quiet_engine(learner.step)
     timer = EpochTimer(device).attach(engine)
     with _undone(learner, loader, device), learner.sync.switched_off():
-        idist.barrier()  # all at once, so that they compete for the machine as they will in training
+        barrier()  # all at once, so that they compete for the machine as they will in training
         engine.run(loader, epoch_length=SOLO_STEPS)
     return timer.step_seconds
 

@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 
-import ignite.distributed as idist
 import torch
 from ignite.engine import Engine
 from torch.nn.functional import cross_entropy
@@ -19,7 +18,7 @@ from ignite_bench.devices import has_half_hardware
 from ignite_bench.engines.learner import Learner
 from ignite_bench.engines.training import quiet_engine
 from ignite_bench.extra_steps.flops import FlopCounter
-from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.repeats import time_repeats
 from ignite_bench.handlers.timers import EpochTimer
 from ignite_bench.records.config import RunConfig
@@ -102,6 +101,6 @@ def _mean_step(
 ) -> float:
     engine = quiet_engine(step)
     timer = EpochTimer(device).attach(engine)
-    idist.barrier()
+    barrier()
     engine.run(batches, epoch_length=steps)
     return max(from_all_ranks(timer.epochs[0].seconds)) / steps

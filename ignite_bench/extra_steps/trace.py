@@ -16,6 +16,8 @@ from torch.profiler import ProfilerActivity, profile, schedule
 from ignite_bench.data.loader import Loader
 from ignite_bench.engines.learner import Learner
 from ignite_bench.engines.training import quiet_engine
+from ignite_bench.handlers.clock import clock_for
+from ignite_bench.handlers.ranks import barrier
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import ResultFileError
 from ignite_bench.records.files import write_atomically
@@ -39,8 +41,11 @@ def write_trace(learner: Learner, loader: Loader, config: RunConfig, device: tor
     engine = quiet_engine(learner.step)
     steps = 1 + TRACED_STEPS  # the first warms the profiler up
     loader.pipeline.settle()
+    # A rank that only queued its steps would go on to destroy the communicator while rank 0 still needs it.
+    engine.add_event_handler(Events.COMPLETED, clock_for(device).synchronize)
     if idist.get_rank() > 0:
         engine.run(loader, epoch_length=steps)
+        barrier()
         return []
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     timetable = schedule(wait=0, warmup=1, active=TRACED_STEPS, repeat=1)
@@ -51,6 +56,7 @@ def write_trace(learner: Learner, loader: Loader, config: RunConfig, device: tor
         if config.checkpoint_dir:
             profiler.preset_metadata_json("ignite_bench_job", f'"{_owner(config)}"')
         engine.run(loader, epoch_length=steps)
+    barrier()
     path = Path(str(config.trace)).expanduser()
     try:
         with tempfile.TemporaryDirectory() as scratch:

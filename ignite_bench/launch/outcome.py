@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ignite_bench.analysis.draft import Draft
 from ignite_bench.launch.mailbox import Mailbox
-from ignite_bench.launch.placement import Placement
+from ignite_bench.launch.placement import Placement, slurm_warnings
 from ignite_bench.launch.start import run_being_resumed, start_run
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import BenchError, Interrupted, ResultFileError, RunError
@@ -29,6 +29,7 @@ def run_to_the_end(
     if run_id := output and run_being_resumed(output, config, given_options):
         known["run_id"] = run_id
     draft = Draft(output, config.overwrite, **known, given_options=given_options, sweep=sweep)
+    draft.warn(slurm_warnings(config, given_options))
     callers_error = sys.exc_info()[1]
     with closing(Mailbox()) as mailbox, StopSignals().caught() as signals:
         draft.listener = lambda _: signals.raise_if_swallowed()

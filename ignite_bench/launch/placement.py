@@ -1,16 +1,19 @@
 """Which ranks this process starts: from the options, or from the variables of torchrun or Slurm."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed
 
+from ignite_bench.agreement import physical
 from ignite_bench.devices import has_backend
+from ignite_bench.environment import usable_cores
+from ignite_bench.launch.slurm import Step, current_step, launcher_number
 from ignite_bench.records.command_line import command_line
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import ConfigError, DeviceError
+from ignite_bench.records.result import Record
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
@@ -35,19 +38,22 @@ ONE_CHILD = Placement(world_size=1, ranks=range(1))
 
 def place(config: RunConfig, command: str = "run") -> tuple[RunConfig, Placement | None]:
     """The config with its backend and kind of device filled in. No placement means a run in this process."""
-    placement = _from_torchrun(config) or _from_slurm(config)
+    placement, step = _from_torchrun(config), current_step()
     if not (placement or config.backend or config.nproc_per_node or config.nnodes):
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             raise ConfigError("This process already belongs to a process group. Give backend, or leave the group.")
-        return config, None
+        return _beside_other_tasks(config, step) if step and step.tasks_here > 1 else config, None
+    joins_other_tasks = config.backend is not None and config.node_rank is None
     config = _resolve_backend(config, command)
-    if placement is None:
+    if placement:
+        _check_ranks_per_node(config, launcher_number("LOCAL_WORLD_SIZE", step.tasks_here if step else 1))
+    elif step and step.tasks > 1 and joins_other_tasks:
+        config, placement = _from_slurm(config, step)
+    else:
         nodes = config.nnodes or 1
         default = torch.cuda.device_count() if config.device == "cuda" else 2 if nodes == 1 else 1
         config = config.with_defaults({"nproc_per_node": default})
         placement = _from_options(config, nodes, config.nproc_per_node or default)
-    elif config.nproc_per_node and config.nproc_per_node != _launchers_ranks_per_node():
-        raise ConfigError("--nproc_per_node differs from what torchrun or srun has started. Leave it out.")
     if config.device == "cuda":
         _check_gpu_count(placement)
     return config, placement
@@ -94,55 +100,68 @@ def _from_torchrun(config: RunConfig) -> Placement | None:
     """Other launchers set the same variables."""
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         return None
-    if _number("WORLD_SIZE") == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+    if launcher_number("WORLD_SIZE") == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
         return None  # some containers set them for every process
-    rank = _number("RANK")
+    rank = launcher_number("RANK")
     return Placement(
-        world_size=_number("WORLD_SIZE"),
+        world_size=launcher_number("WORLD_SIZE"),
         ranks=range(rank, rank + 1),
-        first_local_rank=_number("LOCAL_RANK"),
+        first_local_rank=launcher_number("LOCAL_RANK"),
         master_addr=os.environ.get("MASTER_ADDR") or config.master_addr or LOOPBACK,
-        master_port=_number("MASTER_PORT", config.master_port or DEFAULT_PORT),
+        master_port=launcher_number("MASTER_PORT", config.master_port or DEFAULT_PORT),
         under_torchrun=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
     )
 
 
-def _from_slurm(config: RunConfig) -> Placement | None:
-    # SLURM_NTASKS is also set in a batch script, where only one process runs; the step's variables come from srun.
-    tasks = _number("SLURM_STEP_NUM_TASKS", 1)
-    if tasks == 1 or config.backend is None or config.node_rank is not None:
-        return None
-    rank = _number("SLURM_PROCID")
-    job_port = 15_000 + (_number("SLURM_JOB_ID") * 101 + _number("SLURM_STEP_ID", 0)) % 10_000
-    sees_only_its_gpu = torch.cuda.device_count() == 1
-    return Placement(
-        world_size=tasks,
-        ranks=range(rank, rank + 1),
-        first_local_rank=0 if sees_only_its_gpu else _number("SLURM_LOCALID"),
-        master_addr=config.master_addr
-        or os.environ.get("MASTER_ADDR")
-        or first_host(os.environ["SLURM_STEP_NODELIST"]),
-        master_port=config.master_port or _number("MASTER_PORT", job_port),
+def _from_slurm(config: RunConfig, step: Step) -> tuple[RunConfig, Placement]:
+    """A task is one rank, unless it is alone on its node. Then it starts one for each GPU, as torchrun would."""
+    gpus, per_task = torch.cuda.device_count(), 1
+    if step.tasks == step.nodes:
+        if config.device == "cuda":
+            config = config.with_defaults({"nproc_per_node": gpus})
+        per_task = config.nproc_per_node or 1
+    else:
+        _check_ranks_per_node(config, step.tasks_here)
+    return config, Placement(
+        world_size=step.tasks * per_task,
+        ranks=range(step.task * per_task, (step.task + 1) * per_task),
+        first_local_rank=0 if gpus == 1 else step.local_task,  # with --gpus-per-task, each sees only its own
+        master_addr=config.master_addr or os.environ.get("MASTER_ADDR") or step.first_host,
+        master_port=config.master_port or launcher_number("MASTER_PORT", step.port),
     )
 
 
-def first_host(node_list: str) -> str:
-    """From Slurm's short form: gpu[07-09,12],login gives gpu07."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+def _beside_other_tasks(config: RunConfig, step: Step) -> RunConfig:
+    """Without --backend each task is a run of its own, which must not take the others' GPU and cores."""
+    if config.device in (None, "cuda") and (gpus := torch.cuda.device_count()) > 1:
+        config = replace(config, device=f"cuda:{step.local_task % gpus}")
+    share = max(1, (step.cpus_here or usable_cores()) // step.tasks_here)
+    return config.with_defaults({"threads": physical(share)}) if share < usable_cores() else config
 
 
-def _launchers_ranks_per_node() -> int:
-    return _number("LOCAL_WORLD_SIZE", _number("SLURM_STEP_NUM_TASKS", 1) // _number("SLURM_STEP_NUM_NODES", 1))
+def slurm_warnings(config: RunConfig, given_options: Record) -> list[str]:
+    """For a `config` that `place` has filled in."""
+    if (step := current_step()) is None or _from_torchrun(config):
+        return []
+    warnings = []
+    if step.tasks_here > 1 and not config.backend:
+        warnings.append(
+            f"srun started {step.tasks_here} tasks on this node, and each is a run of its own that shares the node "
+            "with the others. For one run on all of them, add --backend nccl or gloo."
+        )
+    used, gpus = config.nproc_per_node or step.tasks_here, torch.cuda.device_count()
+    if used < gpus and config.device != "cpu" and not {"device", "nproc_per_node"} & given_options.keys():
+        remedy = f"Start 1 or {gpus} tasks on each node." if config.backend else "Add --backend nccl to use them all."
+        warnings.append(f"Slurm gave this node's tasks {gpus} GPUs, and they use {used}. {remedy}")
+    return warnings
+
+
+def _check_ranks_per_node(config: RunConfig, started: int) -> None:
+    if config.nproc_per_node not in (None, started):
+        raise ConfigError("--nproc_per_node differs from what torchrun or srun has started. Leave it out.")
 
 
 def _check_gpu_count(placement: Placement) -> None:
     needed, present = placement.first_local_rank + len(placement.ranks), torch.cuda.device_count()
     if needed > present:
         raise DeviceError(f"{needed} ranks need {needed} GPUs, and {present} are visible. Start at most {present}.")
-
-
-def _number(variable: str, default: int | None = None) -> int:
-    text = os.environ.get(variable, str(default))
-    if not text.isdecimal():
-        raise ConfigError(f"The launcher's variable {variable} is {text!r}, not a number. Correct or unset it.")
-    return int(text)

@@ -6,6 +6,7 @@ Even a rank that torchrun or srun started gets a child: only another process can
 import gc
 import math
 import os
+import platform
 import signal
 import socket
 import subprocess
@@ -24,7 +25,7 @@ from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.meeting import POLL_SECONDS, Meeting
 from ignite_bench.launch.placement import Placement
 from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import ConfigError, smaller_batch
+from ignite_bench.records.errors import ConfigError, DeviceError, smaller_batch
 from ignite_bench.telemetry import SUPERVISORS_GPUS, gpus_held_here
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ DEFAULT_TIMEOUT = 600
 # How long ranks that were only waiting have to say so, before the silent ones are blamed.
 GRACE_SECONDS = 3
 STANDARD_ERROR = 2
+# After a timeout, NCCL's watchdog sleeps for four times this before it ends the rank: 60 s at its default.
+NCCL_DUMP_MILLISECONDS = 250
 
 # With the parent's import path, a rank runs the same code whether or not it is installed.
 BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from ignite_bench.launch.rank import main; main(int(sys.argv[1]))"
@@ -83,6 +86,14 @@ class RankProcess:
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
+def check_can_supervise() -> None:
+    if platform.system() == "Windows":  # it has no process groups, and a child cannot inherit a file descriptor
+        raise DeviceError(
+            "--backend, sweeps and Apex start child processes in a way that Windows lacks. "
+            "Use WSL 2, or make single runs on one device and `compare` them."
+        )
+
+
 def supervise(
     job: Callable[[RunConfig], T],
     config: RunConfig,
@@ -94,6 +105,7 @@ def supervise(
 
     That rank uses `first_mailbox`, in which the caller can read its notes afterwards, however it ends.
     """
+    check_can_supervise()
     timeout = config.timeout or DEFAULT_TIMEOUT
     if config.backend:
         config = config.with_defaults({"timeout": timeout})
@@ -160,6 +172,8 @@ def _variables(config: RunConfig, placement: Placement, rank: int, meeting: Meet
             del variables[name]
     if config.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""  # Ignite takes any GPU that it sees, also under gloo
+    if config.backend == "nccl":
+        variables.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", str(NCCL_DUMP_MILLISECONDS))
     # Ignite uses gloo under nccl too, and gloo would go by the host name, which often resolves to loopback.
     if interface := meeting.interface():
         variables.setdefault("GLOO_SOCKET_IFNAME", interface)

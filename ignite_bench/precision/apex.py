@@ -31,6 +31,9 @@ class ApexPrecision(Precision):
 
     def forward(self, model: nn.Module, images: Tensor) -> Tensor:
         logits: Tensor = model(images)
+        if self._config.precision == "apex-o1":
+            # Apex clears its cast weights only after scale_loss, and raises IndexError if a later pass finds them.
+            self._amp._amp_state.handle._clear_cache()
         return logits
 
     def backward(self, loss: Tensor) -> None:

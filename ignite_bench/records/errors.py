@@ -10,6 +10,16 @@ if TYPE_CHECKING:
 
 OUT_OF_MEMORY = re.compile("out of memory|can(no|')t allocate memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE)
 LOWER_THE_BATCH = "Lower --batch_size."
+# By a pattern in NCCL's message. They come before OUT_OF_MEMORY, which the first would match.
+NCCL_REMEDIES = {
+    "ibv_(reg_mr|create_cq|create_qp).* Cannot allocate memory": (
+        "The network adapter could not lock memory. Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1)."
+    ),
+    "Duplicate GPU detected": (
+        "Two ranks were given the same GPU. Start one rank per GPU; under Slurm, let each task see all of the "
+        "node's GPUs (--gpus-per-node, not --gpus-per-task)."
+    ),
+}
 
 
 class BenchError(Exception):
@@ -51,11 +61,18 @@ class RunError(BenchError):
     @classmethod
     def caused_by(cls, error: Exception, memory_remedy: str = LOWER_THE_BATCH) -> "RunError":
         cause = f"{type(error).__name__}: {str(error).strip()}"
-        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause):
-            where = "GPU" if re.search("CUDA|CUBLAS|CUDNN", cause) else "host"
+        remedy = next((text for pattern, text in NCCL_REMEDIES.items() if re.search(pattern, cause)), None)
+        if not remedy and (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause)):
+            where = "GPU" if re.search("CUDA|CUBLAS|CUDNN|HIP", cause) else "host"
             return OutOfMemory(f"The run ran out of memory on the {where}. {memory_remedy}")
-        first_lines = "\n".join(cause.splitlines()[:3])
-        return cls(f"The run failed with {first_lines}\n--debug shows where.")
+        return cls(f"The run failed with {_essentials(cause)}\n{remedy or '--debug shows where.'}")
+
+
+def _essentials(message: str) -> str:
+    """The first lines, and NCCL's real cause, which stands after "Last error:" at the end."""
+    start, _, end = message.partition("Last error:")
+    last_error = end.partition("Exception raised from")[0].strip().splitlines()[:2]
+    return "\n".join(start.splitlines()[:3] + [f"Last error: {' '.join(last_error)}"] * bool(last_error))
 
 
 class OutOfMemory(RunError):

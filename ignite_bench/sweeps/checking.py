@@ -14,6 +14,7 @@ from ignite_bench.data.sources import open_dataset
 from ignite_bench.devices import select_device
 from ignite_bench.environment import usable_cores
 from ignite_bench.launch.placement import place
+from ignite_bench.launch.supervisor import check_can_supervise
 from ignite_bench.models.build import build_model, fit_speed_ups
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.errors import BenchError, CheckpointError, ConfigError
@@ -26,6 +27,7 @@ CPU = torch.device("cpu")
 
 
 def check_every_combination(sweep: Sweep) -> None:
+    check_can_supervise()
     checker = _Checker()
     for config in sweep.configs:
         try:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 state = None
+_amp_state = SimpleNamespace()
 
 
 def initialize(models, optimizers=None, *, opt_level="O1", keep_batchnorm_fp32=None, loss_scale=None, verbosity=1):
@@ -19,9 +20,10 @@ def initialize(models, optimizers=None, *, opt_level="O1", keep_batchnorm_fp32=N
     scale = loss_scale or ("dynamic" if opt_level in ("O1", "O2") else 1.0)
     state = optimizers._amp_stash = SimpleNamespace(level=opt_level, masters=None, verdict=None)
     state.is_dynamic, state.scale = (True, 2.0**16) if scale == "dynamic" else (False, float(scale))
+    vars(_amp_state).clear()  # only O1 has a handle
     forward = models.forward
     if opt_level == "O1":
-        models.forward = torch.autocast("cpu", torch.float16)(forward)
+        models.forward = _with_cached_casts(torch.autocast("cpu", torch.float16)(forward))
     elif opt_level != "O0":
         keeps = opt_level == "O2" if keep_batchnorm_fp32 is None else keep_batchnorm_fp32
         for module in models.modules():
@@ -31,6 +33,21 @@ def initialize(models, optimizers=None, *, opt_level="O1", keep_batchnorm_fp32=N
         optimizers.load_state_dict(optimizers.state_dict())
     _patch(optimizers)
     return models, optimizers
+
+
+def _with_cached_casts(forward):
+    """Apex checks a cached weight's autograd parent in a way that fails in today's torch."""
+    cache = []
+    _amp_state.handle = SimpleNamespace(_clear_cache=cache.clear)
+
+    def cached_forward(images):
+        if torch.is_grad_enabled():
+            if cache:
+                raise IndexError("tuple index out of range")
+            cache.append("weights")
+        return forward(images)
+
+    return cached_forward
 
 
 def _patch(optimizer):
@@ -76,6 +93,8 @@ def scale_loss(loss, optimizers):
     assert optimizers._amp_stash is state, "initialize must come first"
     masters = _masters(optimizers)
     yield loss.float() * state.scale
+    if state.level == "O1":
+        _amp_state.handle._clear_cache()
     for half, master in masters:
         master.grad = half.grad.float()
     gradients = [parameter.grad.div_(state.scale) for parameter in master_params(optimizers)]
