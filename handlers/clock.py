@@ -10,8 +10,8 @@ class Clock(Protocol):
     def mark(self) -> Any:
         """The moment at which the device finishes what has been queued so far. Does not wait."""
 
-    def synchronize(self) -> None:
-        """Wait until every mark has been reached."""
+    def synchronize(self) -> float | None:
+        """Wait until every mark has been reached. Returns the seconds waited, or None for a device with no queue."""
 
     def seconds_between(self, start: Any, end: Any) -> float: ...
 
@@ -36,8 +36,10 @@ class CudaClock:
         event.record(torch.cuda.current_stream(self._device))
         return event
 
-    def synchronize(self) -> None:
+    def synchronize(self) -> float:
+        start = perf_counter()
         torch.cuda.synchronize(self._device)
+        return perf_counter() - start
 
     def seconds_between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
         return float(start.elapsed_time(end)) / 1000

@@ -1,6 +1,7 @@
 """Accuracy and loss, accumulated on the device and summed over the ranks."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from ignite.engine import Engine, Events
@@ -43,15 +44,19 @@ class Scores:
 class EpochHistory:
     """One record per training epoch, finished or not. Attach it after `windows`."""
 
-    def __init__(self, windows: LogWindows) -> None:
-        self._windows = windows
+    def __init__(self, windows: LogWindows, loader_wait_seconds: Callable[[], float] = lambda: 0.0) -> None:
+        """`loader_wait_seconds` gives a running total of the host's wait for batches."""
+        self._windows, self._loader_wait_seconds = windows, loader_wait_seconds
+        self._backlogs: list[float] = []
         self._unread: list[torch.Tensor] = []
         self._hits = 0
         self._recorded_steps = 0
         self.epochs: list[Record] = []
 
     def attach(self, engine: Engine) -> "EpochHistory":
+        engine.add_event_handler(Events.EPOCH_STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._note_hits)
+        engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, self._note_backlog)
         engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, self._count_hits)
         engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._record)
         return self
@@ -59,6 +64,13 @@ class EpochHistory:
     def continue_after(self, epochs: list[Record]) -> None:
         self.epochs = [dict(epoch) for epoch in epochs]
         self._recorded_steps = sum(epoch["steps"] for epoch in epochs)
+
+    def _start(self) -> None:
+        self._backlogs, self._loader_wait_before = [], self._loader_wait_seconds()
+
+    def _note_backlog(self) -> None:
+        if self._windows.backlog_seconds is not None:
+            self._backlogs.append(self._windows.backlog_seconds)
 
     def _note_hits(self, engine: Engine) -> None:
         """Two kernels a step, where Ignite's Accuracy takes twice that and a few checks."""
@@ -88,3 +100,6 @@ class EpochHistory:
             }
         )
         self._hits = 0
+        if self._backlogs:
+            waits = from_all_ranks(self._loader_wait_seconds() - self._loader_wait_before)
+            self.epochs[-1] |= {"backlog_seconds": self._backlogs, "loader_wait_seconds": max(waits)}

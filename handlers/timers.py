@@ -16,7 +16,8 @@ from ignite_bench.handlers.clock import clock_for
 class DeviceTimer(Timer):
     """Ignite's Timer, which waits for the device when it starts or pauses, and also times each `step()`.
 
-    `step()` does not wait: its duration joins `step_seconds` at the next `pause()`.
+    `step()` does not wait: its duration joins `step_seconds` at the next `pause()`. `backlog_seconds` is how long
+    the latest pause waited for a GPU: the work that was still queued. It is None on a CPU.
     """
 
     def __init__(self, device: torch.device | str, average: bool = False) -> None:
@@ -25,6 +26,7 @@ class DeviceTimer(Timer):
 
     def reset(self, *args: Any) -> "DeviceTimer":
         self.step_seconds: list[float] = []
+        self.backlog_seconds: float | None = None
         self._unfinished_step = 0.0
         self._start_marking()
         super().reset()
@@ -46,7 +48,7 @@ class DeviceTimer(Timer):
         if not self.running:
             return
         self._marks.append(self._clock.mark())
-        self._clock.synchronize()
+        self.backlog_seconds = self._clock.synchronize()
         super().pause()
         *finished, rest = (self._clock.seconds_between(start, end) for start, end in pairwise(self._marks))
         for seconds in finished:
@@ -91,6 +93,11 @@ class EpochTimer:
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._count_step)
         engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._close_epoch)
         return self
+
+    @property
+    def backlog_seconds(self) -> float | None:
+        """The work that a GPU still had queued at the latest pause or end of an epoch."""
+        return self._timer.backlog_seconds
 
     @contextmanager
     def paused(self) -> Iterator[None]:

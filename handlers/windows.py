@@ -45,6 +45,7 @@ class LogWindows:
         self.step_losses: list[float] = []
         self.step_seconds: list[float] = []
         self.measured_seconds = 0.0
+        self.backlog_seconds: float | None = None  # when the latest window closed, on the rank with the least
         self.latest = Steps(last_iteration=0, steps=0, seconds=0.0, samples=0, loss=0.0)
 
     def attach(self, engine: Engine) -> "LogWindows":
@@ -92,8 +93,15 @@ class LogWindows:
     def _close_window(self) -> None:
         start = len(self.step_losses)
         own_seconds = self._timer.step_seconds[-len(self._unread_losses) :]
-        own = (torch.stack(self._unread_losses).tolist(), self._unread_samples, own_seconds)
-        losses, samples, seconds = zip(*from_all_ranks(own), strict=True)
+        own = (
+            torch.stack(self._unread_losses).tolist(),
+            self._unread_samples,
+            own_seconds,
+            self._timer.backlog_seconds,
+        )
+        losses, samples, seconds, backlogs = zip(*from_all_ranks(own), strict=True)
+        # The others' GPUs wait for a rank whose host is too slow, which looks like a backlog to them.
+        self.backlog_seconds = None if None in backlogs else min(backlogs)
         self._unread_losses, self._unread_samples = [], []
         self.step_losses += [sum(step) / len(step) for step in zip(*losses, strict=True)]
         self._step_samples += map(sum, zip(*samples, strict=True))

@@ -9,6 +9,8 @@ from ignite_bench.analysis.units import count
 from ignite_bench.data.dataset import Dataset, FileSplit
 from ignite_bench.devices import has_half_hardware, unsupported_gpu
 from ignite_bench.environment import usable_cores
+from ignite_bench.handlers.memory import sees_graph_memory
+from ignite_bench.records.capturing import COMPILE_MODES_WITH_GRAPHS
 from ignite_bench.records.config import RunConfig
 from ignite_bench.records.precisions import PRECISIONS
 from ignite_bench.records.result import Record
@@ -36,15 +38,17 @@ def warnings_for(config: RunConfig, data: Dataset, device: torch.device) -> list
             )
         elif lacks:
             warnings.append(f"{lacks}PyTorch's fallback can be many times slower than fp32; --emulate avoids it.")
-    if config.warmup_steps == 0:
+    if config.warmup_steps == 0 and not config.cuda_graph:
         warnings.append("With --warmup_steps 0, start-up costs such as autotuning and compiling are in the time.")
-    elif config.compile and config.warmup_steps < 3 and device.type == "cuda":
+    elif config.compile and config.warmup_steps < 3 and not config.cuda_graph and device.type == "cuda":
         warnings.append("Recording CUDA graphs takes three steps, so some of it may be timed. Raise --warmup_steps.")
     if config.target_accuracy and config.evaluate == "end":
         warnings.append("Time to accuracy is the whole run's, as only its end is evaluated. Use --evaluate epoch.")
     if config.sync_bn and config.phases:
         warnings.append("What --sync_bn exchanges counts as forward and backward, not as communication.")
     if device.type == "cuda":
+        if (config.cuda_graph or config.compile in COMPILE_MODES_WITH_GRAPHS) and not sees_graph_memory():
+            warnings.append("Under cudaMallocAsync, peak memory leaves out the CUDA graph's. Use the native allocator.")
         _cudnn_benchmark_settings_used.add(config.cudnn_benchmark)
         if len(_cudnn_benchmark_settings_used) > 1:
             warnings.append(

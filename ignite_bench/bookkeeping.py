@@ -9,6 +9,7 @@ from ignite.engine import Engine, Events
 
 from ignite_bench.advice import skipped_image_warnings, skipped_step_warnings
 from ignite_bench.analysis.draft import Draft, now, process_id
+from ignite_bench.analysis.limits import can_get_ahead
 from ignite_bench.analysis.stragglers import find_stragglers, straggler_warnings
 from ignite_bench.data.dataset import Dataset
 from ignite_bench.data.loaders import Loaders
@@ -18,6 +19,7 @@ from ignite_bench.handlers.memory import PeakMemory
 from ignite_bench.handlers.metrics import EpochHistory
 from ignite_bench.handlers.progress import Progress
 from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.handlers.timers import EpochTimer
 from ignite_bench.handlers.watching import watch_epochs
 from ignite_bench.handlers.windows import LogWindows, WindowEvents
 from ignite_bench.records.config import RunConfig
@@ -66,7 +68,7 @@ class Bookkeeper:
         self._progress.warn([warning for warning in warnings if warning not in self._draft.fields["warnings"]])
         self._draft.warn(warnings)
 
-    def note_warm_up(self, seconds: float, solo_seconds: list[float]) -> None:
+    def note_warm_up(self, seconds: float, solo: EpochTimer | None) -> None:
         if resumed_after := len(self._draft.epochs):
             restart = {"at": now(), "after_epoch": resumed_after, "warmup_seconds": seconds}
             self._draft.update(restarts=[*self._draft.fields.get("restarts", []), restart])
@@ -74,7 +76,13 @@ class Bookkeeper:
         else:
             self._draft.update(warmup_seconds=seconds)
         if self._has_ranks and self._draft.has_epochs_left:
-            ranks = from_all_ranks(describe_rank(idist.get_rank(), self._device) | {"solo_step_seconds": solo_seconds})
+            own = describe_rank(idist.get_rank(), self._device) | {
+                "solo_step_seconds": solo.step_seconds if solo else []
+            }
+            fields = self._draft.fields
+            if solo and solo.backlog_seconds is not None and can_get_ahead(fields["config"], fields.get("arithmetic")):
+                own["solo_backlog_seconds"] = solo.backlog_seconds
+            ranks = from_all_ranks(own)
             self._draft.update(ranks=ranks)
             self.warn(straggler_warnings(ranks))
 

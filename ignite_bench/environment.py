@@ -12,7 +12,7 @@ import psutil
 import torch
 import torchvision
 
-from ignite_bench.devices import MIOPEN_CHANNELS_LAST, device_name, gpu_uuid, has_tf32
+from ignite_bench.devices import MIOPEN_CHANNELS_LAST, device_name, gpu_uuid, has_half_hardware, has_tf32
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.records.result import Record
 from ignite_bench.records.version import VERSION
@@ -72,7 +72,8 @@ def describe_rank(rank: int, device: torch.device) -> Record:
 
 
 def describe_device(device: torch.device) -> Record:
-    described = {"device": str(device), "name": device_name(device)}
+    half_types = [name for name in ("float16", "bfloat16") if has_half_hardware(device, name)]
+    described = {"device": str(device), "name": device_name(device), "half_types": half_types}
     if device.type != "cuda":
         return described | {"memory_bytes": psutil.virtual_memory().total}
     gpu = torch.cuda.get_device_properties(device)

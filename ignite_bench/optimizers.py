@@ -40,7 +40,16 @@ def _sgd(groups: Groups, config: RunConfig) -> torch.optim.Optimizer:
 
 def _adamw(groups: Groups, config: RunConfig) -> torch.optim.Optimizer:
     # fused=False would also turn off the foreach kernels, which plain PyTorch uses on CUDA.
-    return torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=config.fused_optimizer or None)
+    fused = config.fused_optimizer or None
+    optimizer = torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=fused)
+    # AdamW would make these in its first step: on the clock, since warm-up is undone, and unknown to a CUDA graph.
+    for weight in (weight for group in groups for weight in group["params"]):
+        optimizer.state[weight] = {
+            "step": torch.zeros((), dtype=torch.float32, device=weight.device if fused else "cpu"),
+            "exp_avg": torch.zeros_like(weight),
+            "exp_avg_sq": torch.zeros_like(weight),
+        }
+    return optimizer
 
 
 def _apex_sgd(groups: Groups, config: RunConfig) -> torch.optim.Optimizer:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import torch
 
+from ignite_bench import cuda_graphs
 from ignite_bench.data.dataset import Dataset, NoiseSplit, PixelSplit
 from ignite_bench.data.loaders import gets_photo_crops
 from ignite_bench.devices import TF32_GPUS, device_name, has_half_hardware, has_tf32
 from ignite_bench.environment import usable_cores
 from ignite_bench.heap import can_retain_heap
+from ignite_bench.records.capturing import obstacle_to_capture
 from ignite_bench.records.config import WARMUP_STEPS, RunConfig
 from ignite_bench.records.errors import ConfigError, DeviceError
 from ignite_bench.records.precisions import AMP_BY_DEVICE_TYPE, PRECISIONS
@@ -50,6 +52,8 @@ def resolve_for_device(config: RunConfig, device: torch.device, world_size: int 
         config = config.with_defaults(SYNTHETIC_CPU_LENGTH)
     if config.precision in (None, recipe.defaults["precision"]):
         config = config.with_defaults(recipe.precision_options)
+    if config.cuda_graph:
+        config = config.with_defaults({"phases": False})  # a recipe may have them on
     config = config.with_defaults(
         {
             **{name: value for name, value in recipe.defaults.items() if name not in DEPEND_ON_THE_DATA},
@@ -75,7 +79,17 @@ def resolve_for_device(config: RunConfig, device: torch.device, world_size: int 
     if config.lr_warmup_epochs > config.max_epochs:
         raise ConfigError(f"--lr_warmup_epochs is more than the run's {config.max_epochs}. Lower it.")
     config = _resolve_precision(config if config.backend else replace(config, device=str(device)), device)
-    return _resolve_sync(config, device)
+    config = _resolve_sync(config, device)
+    if config.cuda_graph:
+        _check_can_be_captured(config, device)
+    return config
+
+
+def _check_can_be_captured(config: RunConfig, device: torch.device) -> None:
+    if not cuda_graphs.can_capture(device):
+        raise DeviceError("--cuda_graph needs a GPU, and this run is on the CPU. Leave it out.")
+    if obstacle := obstacle_to_capture(config.to_dict()):
+        raise ConfigError(f"--cuda_graph cannot capture {obstacle}")
 
 
 def _check_apex_options(config: RunConfig) -> None:

@@ -18,6 +18,7 @@ from ignite_bench.data.loaders import Loaders
 from ignite_bench.data.shared_memory import check_shared_memory
 from ignite_bench.data.sources import open_dataset
 from ignite_bench.devices import select_device
+from ignite_bench.engines.arithmetic import describe_arithmetic
 from ignite_bench.engines.evaluation import Evaluator
 from ignite_bench.engines.learner import build_learner
 from ignite_bench.engines.training import quiet_engine
@@ -28,7 +29,7 @@ from ignite_bench.handlers.guards import stop_after, stop_at_accuracy, stop_on_d
 from ignite_bench.handlers.metrics import EpochHistory
 from ignite_bench.handlers.progress import Progress
 from ignite_bench.handlers.tensorboard import Board
-from ignite_bench.handlers.timers import EpochTimer
+from ignite_bench.handlers.timers import DeviceTimer, EpochTimer
 from ignite_bench.handlers.windows import LogWindows
 from ignite_bench.models.build import build_model, fit_speed_ups
 from ignite_bench.records.config import RunConfig
@@ -73,19 +74,31 @@ def _run(config: RunConfig, data: Dataset, device: torch.device, draft: Draft, c
     books = cleanup.enter_context(closing(Bookkeeper(draft, device, progress)))
     if config.compile:
         cleanup.callback(torch.compiler.reset)  # its cache holds the model, and the pools of CUDA graphs
-    learner = build_learner(build_model(config, device), config, device)
+    model = build_model(config, device)
     loaders = cleanup.enter_context(closing(Loaders(data, config, device, rank)))
+    learner = cleanup.enter_context(closing(build_learner(model, config, device, loaders.prepare)))
     books.open(learner, loaders)
 
     workload = f"{config.model_name}, {config.precision}, {batch_words(config.batch_size, world_size)}"
     progress.say(f"{workload}, on {config.device}: warming up for {count(config.warmup_steps, 'step')}")
-    warmup_seconds = warm_up(learner, loaders.train, config.warmup_steps, device)
+
+    def count_arithmetic() -> None:
+        if draft.fields.get("arithmetic") is None:  # a resumed run keeps the peak of the machine that it began on
+            draft.update(arithmetic=describe_arithmetic(learner, loaders, config, device))
+
+    warmup_seconds = 0.0
+    if config.warmup_steps or config.cuda_graph:
+        stopwatch = DeviceTimer(device)
+        count_arithmetic()
+        warm_up(learner, loaders.train, config, device)
+        stopwatch.pause()
+        warmup_seconds = stopwatch.value()
     can_work_alone = world_size > 1 and config.warmup_steps > 0 and not config.sync_bn
-    books.note_warm_up(warmup_seconds, time_solo_steps(learner, loaders.train, device) if can_work_alone else [])
+    books.note_warm_up(warmup_seconds, time_solo_steps(learner, loaders.train, device) if can_work_alone else None)
 
     trainer, evaluator = quiet_engine(learner.step), Evaluator(learner, config.num_classes, device)
     windows = LogWindows(EpochTimer(device).attach(trainer)).attach(trainer)
-    history = EpochHistory(windows).attach(trainer)
+    history = EpochHistory(windows, loaders.waited_seconds).attach(trainer)
     checkpoints.restore(trainer, learner, loaders, windows, history, device)
     Schedule(learner.optimizer, config, len(loaders.train)).attach_to(trainer)
     learner.phases.attach(trainer)
@@ -124,9 +137,11 @@ def _run(config: RunConfig, data: Dataset, device: torch.device, draft: Draft, c
         progress.say("Evaluating")
         score_on_test_set()
         books.note_scores(train=evaluator.score(loaders.train_subset), test=history.epochs[-1]["test"])
+    if not warmup_seconds:  # earlier, it would have been a warm-up
+        count_arithmetic()
     if config.diagnose:
         progress.say("Timing the loader and the step alone")
-        draft.update(diagnosis=time_the_parts(learner, loaders.train, data, config, device, windows.mean_step_seconds))
+        draft.update(diagnosis=time_the_parts(learner, loaders, data, config, device, draft.result("running")))
     if config.trace:
         progress.say("Tracing")
         books.warn(write_trace(learner, loaders.train, config, device))

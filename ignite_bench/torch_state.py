@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ignite_bench.cuda_graphs import side_stream
 from ignite_bench.devices import MIOPEN_CHANNELS_LAST
 from ignite_bench.heap import retained_heap
 from ignite_bench.records.config import RunConfig
@@ -24,6 +25,8 @@ def torch_state(config: RunConfig, device: torch.device) -> Iterator[None]:
 
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+            if config.cuda_graph:
+                stack.enter_context(side_stream(device))
         # A notebook may have left any of these on.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

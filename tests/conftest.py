@@ -12,6 +12,7 @@ from support import ROOT, write_cifar
 from torchvision import datasets
 
 import ignite_bench
+from ignite_bench.engines import arithmetic
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -42,6 +43,12 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for release in (datasets.CIFAR10, datasets.CIFAR100):
         monkeypatch.setattr(release, "url", (tmp_path / "offline" / release.filename).as_uri())
+
+
+@pytest.fixture(autouse=True)
+def _small_matrices(monkeypatch):
+    """Every run on a CPU measures its matrix rate."""
+    monkeypatch.setitem(arithmetic.MATRIX_SIDES, "cpu", (64, 64))
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from ignite_bench.engines.flops import FlopCounter
 from ignite_bench.engines.warmup import SOLO_STEPS
 
 
@@ -22,12 +24,16 @@ def tiny(num_classes):
     )
 
 
+def is_counting_flops():
+    return isinstance(_get_current_dispatch_mode(), FlopCounter)
+
+
 def scripted(num_classes):
     """`tiny`, which runs the Python in the variable AT_STEP_<n> in its nth training step, warm-up included."""
     model, steps = tiny(num_classes), [-SOLO_STEPS if os.environ.get("WORLD_SIZE", "1") != "1" else 0]
 
     def act(*_):
-        if model.training and torch.is_grad_enabled():
+        if model.training and torch.is_grad_enabled() and not is_counting_flops():
             steps[0] += 1
             exec(os.environ.get(f"AT_STEP_{steps[0]}", ""), {"os": os, "time": time, "torch": torch, "Path": Path})
 

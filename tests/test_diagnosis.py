@@ -16,8 +16,8 @@ from ignite_bench import ConfigError, ResultFileError
 from ignite_bench.analysis.diagnosis import Means, Parts, diagnose
 from ignite_bench.analysis.summary import format_summary
 from ignite_bench.data.resident import ResidentPipeline
+from ignite_bench.engines.flops import FlopCounter
 from ignite_bench.extra_steps import parts
-from ignite_bench.extra_steps.flops import FlopCounter
 from ignite_bench.models.lowering import lowered_conv2d
 
 pytestmark = pytest.mark.alone
@@ -26,11 +26,10 @@ pytestmark = pytest.mark.alone
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
     monkeypatch.setattr(parts, "SECONDS_PER_PART", 0.5)
-    monkeypatch.setattr(parts, "MATRIX_SIDES", {"cpu": (256, 256)})
 
 
 def flops_of(function, *tensors):
-    with FlopCounter() as counter:
+    with FlopCounter(torch.device("cpu")) as counter:
         function(*(tensor.requires_grad_() for tensor in tensors)).sum().backward()
     return counter.flops
 

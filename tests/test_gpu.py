@@ -1,6 +1,7 @@
 """What only a CUDA device can show."""
 
 import gc
+import os
 import time
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import pytest
 import torch
 import torchvision
 from ignite.engine import Engine
-from support import epoch_of, loaders_for, resolved, write_photos
+from small_models import tiny
+from support import command, epoch_of, loaders_for, resolved, write_photos
 
-from ignite_bench import OutOfMemory
+from ignite_bench import OutOfMemory, load
 from ignite_bench.apex_install import ApexState, apex_state, has_cuda_extensions
 from ignite_bench.cli.main import main
 from ignite_bench.engines.learner import build_learner
@@ -108,6 +110,8 @@ def test_nvml_finds_the_gpu(run):
     pytest.importorskip("pynvml")
     [gpu] = run(dataset_path=None, device="cuda", max_epochs=100, max_time=3).telemetry
     assert min(gpu["samples"]["sm_clock_mhz"]) > 0
+    assert "throttle_bits" in gpu["samples"]
+    assert gpu["energy_from"] == "energy counter"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "amp-fp16", "amp-o2"])
@@ -143,11 +147,11 @@ def test_diagnosis_and_trace_see_the_gpu(run):
         "recipe": "synthetic-resnet50",
         "model": None,
         "dataset_path": None,
-        "batch_size": 32,
+        "batch_size": 256,  # enough that no GPU waits for launches
         "epoch_length": 20,
     }
     found = run(device="cuda", precision="amp", warmup_steps=5, diagnose=True, trace="trace.json", **options).diagnosis
-    assert (found["verdict"], found["flops_per_step"]) == ("compute-bound", pytest.approx(32 * 24.3e9, rel=0.01))
+    assert (found["verdict"], found["flops_per_step"]) == ("compute-bound", pytest.approx(256 * 24.3e9, rel=0.01))
     assert 0 < found["share_of_matrix_rate"] < 1
     assert '"kernel"' in Path("trace.json").read_text()
 
@@ -155,6 +159,52 @@ def test_diagnosis_and_trace_see_the_gpu(run):
 def test_the_doctor_passes_the_gpus(capfd):
     assert main(["doctor", "--backend", "nccl"]) == 0
     assert capfd.readouterr().out.count("GFLOP/s") == 2 * torch.cuda.device_count()
+
+
+def test_the_backlog_tells_a_busy_gpu_from_one_that_waits_for_launches(run):
+    def slowed(delay):
+        def factory(num_classes):
+            model = tiny(num_classes)
+            model.register_forward_hook(lambda module, inputs, logits: delay() if logits.is_cuda else None)
+            return model
+
+        return run(model=factory, dataset_path=None, device="cuda", epoch_length=40).summary["limited_by"]
+
+    assert slowed(lambda: torch.cuda._sleep(50_000_000)) == "device"
+    assert slowed(lambda: time.sleep(0.02)) == "launches"
+
+
+def test_mfu_is_against_a_peak_that_matrix_products_come_near(run):
+    result = run(model="resnet18", device="cuda", precision="amp", diagnose=True)
+    assert 0.3 < result.diagnosis["matrix_flops_per_second"] / result.arithmetic["peak_flops_per_second"] < 1.1
+    assert 0 < result.summary["mfu"] < 1
+
+
+@pytest.mark.parametrize("options", [{}, {"sync": "fp16"}, {"sync_bn": True}], ids=str)
+def test_a_graph_holds_nccls_messages(options, run):
+    options = options | {"backend": "nccl", "device": None, "dataset_path": None, "epoch_length": 6, "timeout": 60}
+    options |= {"model": "resnet18", "lr": 1e-4, "diagnose": True, "trace": "trace.json", "overwrite": True}
+    assert run(cuda_graph=True, **options).step_losses == pytest.approx(run(**options).step_losses, rel=1e-2)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"compile": True}, marks=pytest.mark.slow)], ids=str)
+def test_a_captured_steps_memory_is_counted_and_given_back(options, run):
+    options = options | {"model": "resnet18", "device": "cuda", "lr": 1e-4, "image_size": 448}
+    eager = run(**options)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    graphed = run(cuda_graph=True, **options)
+    gc.collect()
+    assert graphed.step_losses == pytest.approx(eager.step_losses, rel=1e-2)
+    assert graphed.summary["peak_memory_bytes"] > 0.6 * eager.summary["peak_memory_bytes"]
+    assert torch.cuda.memory_allocated() < before + 2**27  # cuBLAS keeps a workspace for each stream
+
+
+def test_the_asynchronous_allocator_has_a_peak_too(tiny_cifar):
+    variables = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    done = command("fp32", tiny_cifar, "8", "1", "--model=resnet18", "--output=result.json", env=variables)
+    assert done.returncode == 0, done.stderr
+    assert load("result.json").summary["peak_memory_bytes"] > 2 * 4 * 11e6
 
 
 @pytest.mark.slow

@@ -55,8 +55,8 @@ def test_warm_up_does_not_load_the_batches_that_are_timed(run, monkeypatch):
     batches, plans = ResidentPipeline.batches, []
     monkeypatch.setattr(ResidentPipeline, "batches", lambda self, plan: plans.append(plan) or batches(self, plan))
     run(epoch_length=1)
-    warm_up, timed = (set(plan[:, 0]) for plan in plans)
-    assert warm_up != timed
+    *before, timed = (set(plan[:, 0]) for plan in plans)
+    assert [images != timed for images in before] == [True, True]  # counting the arithmetic, and warm-up
 
 
 def test_evaluation_is_not_in_the_peak_memory(run, monkeypatch):

@@ -3,6 +3,7 @@
 import time
 from types import SimpleNamespace
 
+import graph_stand_in
 import ignite.distributed as idist
 import numpy as np
 import psutil
@@ -18,6 +19,7 @@ from ignite_bench import ConfigError, DataError, RunConfig, runner
 from ignite_bench.analysis.stragglers import find_stragglers
 from ignite_bench.analysis.summary import format_summary
 from ignite_bench.doctor import qualification
+from ignite_bench.engines import arithmetic
 from ignite_bench.extra_steps import parts
 from ignite_bench.handlers import repeats
 from ignite_bench.handlers.progress import Progress
@@ -65,6 +67,7 @@ def measured(monkeypatch, layers=None, forward_delays=None, **options):
 
     monkeypatch.setattr(torchvision.models, "get_model", get_model)
     monkeypatch.setattr(partial, "PARTITION_ELEMENTS", 5125)
+    monkeypatch.setitem(arithmetic.MATRIX_SIDES, "cpu", (64, 64))
     defaults = {"backend": idist.backend(), "device": "cpu", "batch_size": 4, "max_epochs": 1, "quiet": True}
     result = runner.measure(RunConfig(**defaults | options))
     return SimpleNamespace(
@@ -128,7 +131,6 @@ def diagnosed(monkeypatch, **options):
     average = partial.average_over_ranks
     monkeypatch.setattr(partial, "average_over_ranks", lambda tensors: time.sleep(0.1) or average(tensors))
     monkeypatch.setattr(parts, "SECONDS_PER_PART", 0.3)
-    monkeypatch.setattr(parts, "MATRIX_SIDES", {"cpu": (256, 256)})
     return measured(monkeypatch, diagnose=True, **options).result.diagnosis
 
 
@@ -390,3 +392,29 @@ def test_ranks_that_differ_are_refused(two_ranks, tiny_cifar, tmp_path):
     same, other = {"dataset_path": tiny_cifar}, {"dataset_path": write_cifar(tmp_path, "cifar10", train=41).folder}
     assert "--lr is 0.01 on rank 0 and 0.5 on rank 1" in two_ranks(refusal, [same, same | {"lr": 0.5}])[0]
     assert "have different data" in two_ranks(refusal, [same, other])[0]
+
+
+def graphed(monkeypatch, **options):
+    graph_stand_in.install(monkeypatch)
+    return measured(monkeypatch, cuda_graph=True, **options)
+
+
+@pytest.mark.parametrize(("sync", "precision"), [("allreduce", "fp32"), ("fp16", "fp32"), ("allreduce", "amp-o2")])
+def test_a_graph_holds_the_gradient_sync_also_across_a_resume(sync, precision, two_ranks, tiny_cifar, tmp_path):
+    options = {"dataset_path": tiny_cifar, "sync": sync, "precision": precision, "momentum": 0.9, "evaluate": "epoch"}
+    options["layers"] = {"batch_norm": True, "dropout": 0.5}
+    saved = options | {"checkpoint_dir": tmp_path, "resume": True}
+    two_ranks(graphed, **saved)
+    resumed, eager = two_ranks(graphed, max_epochs=2, **saved), two_ranks(measured, max_epochs=2, **options)
+    assert_same_weights(resumed[0].weights, resumed[1].weights)
+    assert_same_weights(resumed[0].weights, eager[0].weights, 1e-3)
+    assert resumed[0].result.step_losses == pytest.approx(eager[0].result.step_losses, rel=1e-3)
+
+
+def test_mfu_is_of_all_ranks_together(two_ranks, tiny_cifar):
+    first, second = (rank.result for rank in two_ranks(measured, dataset_path=tiny_cifar, stock=True))
+    # The convolution has no gradient for its input; each linear layer has both.
+    per_sample = 2 * (2 * 16 * 16 * 192 + 3 * 256 * 512 + 3 * 512 * 10)
+    assert first.summary["model_flops_per_second"] == pytest.approx(per_sample * 40 / sum(first.step_seconds))
+    assert first.summary["mfu"] == second.summary["mfu"]
+    assert "matrix rate measured here on 2 ranks" in format_summary(first)

@@ -1,4 +1,7 @@
-"""Placing ranks under Slurm. The variables are those that Slurm 22.05 set for each command line."""
+"""Placing ranks under Slurm. The variables are those that Slurm 22.05 set for each command line.
+
+It ran on one machine, so SECOND_NODE is derived from those by what srun's manual says of each variable.
+"""
 
 import os
 import pty

@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 from ignite.engine import Engine, Events, create_supervised_trainer
+from queueing_device import QueueingDevice
 
 from ignite_bench.handlers import DeviceTimer, EpochTimer, timers
 from ignite_bench.handlers.memory import PeakMemory
@@ -13,31 +14,6 @@ from ignite_bench.handlers.windows import LogWindows, WindowEvents
 pytestmark = pytest.mark.alone
 
 BATCH = (torch.zeros(4, 2), torch.zeros(4, dtype=torch.int64))
-
-
-class QueueingDevice:
-    """Stands in for a GPU: launching takes the host no time, and the work is done in order."""
-
-    def __init__(self):
-        self.host_time = self.busy_until = 0.0
-        self.waits = 0
-
-    def launch(self, seconds):
-        self.busy_until = self.mark() + seconds
-
-    def sleep(self, seconds):
-        self.host_time += seconds
-
-    def mark(self):
-        return max(self.host_time, self.busy_until)
-
-    def synchronize(self):
-        self.waits += self.busy_until > self.host_time
-        self.host_time = self.mark()
-
-    def seconds_between(self, start, end):
-        assert end <= self.host_time, "read before the device got there"
-        return end - start
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from ignite_bench.analysis import units
+from ignite_bench.analysis.limits import launch_remedy
 from ignite_bench.records.result import Record
 
 # Input or communication is called the limit once it takes this share of a step. Less is hard to tell from noise.
@@ -21,6 +22,7 @@ class Parts:
     solo_seconds: float  # the same without gradient sync
     flops_per_step: float  # on one rank
     matrix_flops_per_second: float
+    waited_for_launches: bool = False  # as the run's backlog showed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,9 @@ def diagnose(parts: Parts, config: Record, means: Means) -> Record:
         verdict, remedy = "compute", "With all arithmetic at the matrix-product rate"
         ideal = min(use, 1) * parts.solo_seconds + communication + waiting
         seconds, advice = max(ideal, parts.loader_seconds), _for_compute(config, means, use)
+        if parts.waited_for_launches:
+            verdict, remedy = "launch", "With no wait for launches, and all arithmetic at the matrix-product rate"
+            advice = launch_remedy(config)
     elif waiting >= communication:
         verdict, remedy = "input", "With no wait for data"
         seconds, advice = parts.resident_seconds, _for_input(config, means)
@@ -106,7 +111,7 @@ def _for_compute(config: Record, means: Means, use: float) -> str:
     if config["precision"] in ("fp32", "tf32") and means.has_half_hardware:
         return "--precision amp"
     if config["device"] != "cpu" and not config["compile"]:
-        return f"--compile{' reduce-overhead' if use < LOW_USE else ''}"
+        return "--compile"
     if use < LOW_USE:
         return f"--batch_size {2 * config['batch_size']}"
     return "a faster device, or more of them with --backend"

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ignite_bench.analysis.limits import find_limit, utilisation
 from ignite_bench.analysis.statistics import reaches, summarise, time_to_accuracy
 from ignite_bench.records.errors import ResultFileError
 from ignite_bench.records.result import Record, RunResult, finite_or_none, load
@@ -18,7 +19,7 @@ Step = tuple[float, int, float]  # seconds, samples, loss
 
 KEPT_ON_RESTART = (
     *("started_at", "run_id", "restarts", "warmup_seconds", "dataset", "summary", "ranks"),
-    *("phases", "telemetry", "skipped_steps", "passing_warnings"),
+    *("phases", "telemetry", "skipped_steps", "passing_warnings", "arithmetic"),
 )
 ENDED_EARLY = ("interrupted", "out_of_memory", "failed")
 _PROCESS_TOKEN = secrets.token_hex(4)
@@ -112,6 +113,8 @@ class Draft:
         config, seconds = fields["config"], [step[0] for step in self.steps]
         full_epoch = fields["dataset"].get("full_epoch_steps", 0) * (config.get("global_batch_size") or 0)
         summary = summarise(epochs, seconds, full_epoch) | {"peak_memory_bytes": None} | fields.pop("summary")
+        summary |= utilisation(fields.get("arithmetic"), summary["samples_per_second"])
+        summary |= find_limit(epochs, config, fields.get("arithmetic"))
         if config.get("target_accuracy"):
             summary |= time_to_accuracy(epochs, config["target_accuracy"])
         del fields["stage"]

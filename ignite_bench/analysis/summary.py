@@ -4,6 +4,7 @@ import math
 import textwrap
 
 from ignite_bench.analysis import units
+from ignite_bench.analysis.limits import launch_remedy
 from ignite_bench.records.result import Record, RunResult
 
 SPEED_UPS = (
@@ -15,6 +16,7 @@ SPEED_UPS = (
     "lower_convs",
     "retain_heap",
     "cudnn_benchmark",
+    "cuda_graph",
 )
 LABEL_WIDTH = 15
 
@@ -113,11 +115,39 @@ def _speed_rows(result: RunResult) -> Rows:
     peak = summary["peak_memory_bytes"]
     return [
         ("Throughput", units.rate(summary["samples_per_second"])),
+        *_utilisation_rows(result),
+        *_limit_rows(result),
         ("Step time", f"median {median}, p95 {p95} ({units.count(len(result.step_seconds), 'step')})"),
         ("Warm-up", f"{units.duration(result.warmup_seconds)} ({warmup_steps}, outside the clock)"),
         ("Peak memory", f"{units.memory(peak)} {memory_kind}" if peak else "not measured, as no epoch finished"),
         *_energy_rows(result),
     ]
+
+
+def _utilisation_rows(result: RunResult) -> Rows:
+    if result.arithmetic is None or result.summary.get("mfu") is None:
+        return []
+    number_type, card = result.arithmetic["number_type"], result.arithmetic.get("peak_published_for")
+    peak = f"{card}'s published {number_type} peak" if card else f"{number_type} matrix rate measured here"
+    peak += f" on {result.world_size} ranks" * (result.world_size > 1)
+    achieved, most = result.summary["model_flops_per_second"], result.arithmetic["peak_flops_per_second"]
+    return [("MFU", f"{result.summary['mfu']:.1%}: {units.flops(achieved)} of {units.flops(most)}, the {peak}")]
+
+
+def _limit_rows(result: RunResult) -> Rows:
+    if "limited_by" not in result.summary:
+        return []
+    limit = result.summary["limited_by"]
+    if limit == "launches":
+        return [
+            ("Limited by", "the host: the GPU waited for kernel launches"),
+            ("", f"Try {launch_remedy(result.config)}."),
+        ]
+    words = {
+        "device": "the GPU: the host kept ahead of it",
+        "input": "the input: the GPU waited for batches. --diagnose says what to try.",
+    }
+    return [("Limited by", words.get(limit, "cannot tell, as this setting or model waits for the GPU in every step"))]
 
 
 def _energy_rows(result: RunResult) -> Rows:
@@ -172,7 +202,7 @@ def _rank_rows(result: RunResult) -> Rows:
 
 def _setting_rows(result: RunResult) -> Rows:
     config, dataset, environment = result.config, result.dataset, result.environment
-    speed_ups = [name for name in SPEED_UPS if config[name]]
+    speed_ups = [name for name in SPEED_UPS if config.get(name)]
     if config["compile"]:
         speed_ups.append(f"compile {config['compile']}")
     device = f"{config['device']}: {hardware_words(environment)}, {units.count(config['threads'], 'thread')}"

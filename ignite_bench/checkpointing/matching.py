@@ -11,6 +11,7 @@ from ignite_bench.records.result import Record
 # A requeued job may land elsewhere. The data is told by its fingerprint.
 MAY_CHANGE = {"dataset_path", "node_rank", "master_addr", "master_port", "timeout", "warmup_steps"}
 FOLLOW_THE_MACHINE = {"threads", "num_workers", "retain_heap"}  # unless they are given
+BEFORE_THEY_EXISTED = {"cuda_graph": False}
 
 
 def check_same_run(earlier: Record, now: Record, path: Path) -> None:
@@ -52,7 +53,8 @@ def binding(options: Record) -> Record:
 
 
 def _settings(fields: Record) -> Record:
-    return binding(fields["config"] | {"device": fields["config"]["device"].partition(":")[0]})
+    config = BEFORE_THEY_EXISTED | fields["config"]
+    return binding(config | {"device": config["device"].partition(":")[0]})
 
 
 def _data(fields: Record) -> str:

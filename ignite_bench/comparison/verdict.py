@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ignite_bench.analysis import units
+from ignite_bench.comparison.amp_gain import explain_little_gain
 from ignite_bench.comparison.intervals import ratio
 from ignite_bench.comparison.rows import NO_DIFFERENCE, Row
 
@@ -35,6 +36,7 @@ def verdict(rows: Sequence[Row]) -> list[str]:
             *_close_runner_up(best, rows),
         ]
         sentences += [_against(best, baseline)] if best is not baseline else []
+    sentences += explain_little_gain(rows)
     if worse := [row.label for row in rows if row.accuracy_change and (row.accuracy_change.high or 0) < 0]:
         sentences.append(f"Accuracy is significantly lower for {'; '.join(worse)}.")
     return sentences

@@ -13,6 +13,7 @@ from ignite_bench.data.plan import Plan
 from ignite_bench.records.recipes import Preprocessing
 
 Batch = tuple[Tensor, Tensor]
+Inputs = tuple[Tensor, ...]  # of a step: a batch, or what the step makes its batch from; each has a row per sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +45,8 @@ class Normaliser:
 
 
 class Pipeline(Protocol):
-    def batches(self, plan: Plan) -> Iterator[Batch]:
-        """Normalised images and their labels, on the device."""
+    def batches(self, plan: Plan) -> Iterator[Inputs]:
+        """On the device. Unless the pipeline says otherwise, normalised images and their labels."""
 
     def settle(self) -> None:
         """Wait until nothing is going on in the background, such as loading batches that nobody will take."""
@@ -63,6 +64,11 @@ class Loader:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Inputs]:
         # A generator does nothing until the first batch is asked for, so all loading happens on the clock.
         yield from self.pipeline.batches(self._plan_for_epoch(self.epoch))
+
+
+def as_batch(inputs: Inputs) -> Batch:
+    images, labels = inputs
+    return images, labels

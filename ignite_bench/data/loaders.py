@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from ignite_bench.data.dataset import Dataset, FileSplit, NoiseSplit, PixelSplit
 from ignite_bench.data.fixed_batch import FixedBatchPipeline
-from ignite_bench.data.loader import BatchFormat, Loader, Pipeline
+from ignite_bench.data.loader import Batch, BatchFormat, Inputs, Loader, Pipeline, as_batch
 from ignite_bench.data.per_image import PerImagePipeline
 from ignite_bench.data.plan import Plan, photo_plan, plain_plan, rank_positions, train_subset, training_plan
-from ignite_bench.data.resident import ResidentPipeline
+from ignite_bench.data.resident import AugmentedInTheStep, ResidentPipeline
 from ignite_bench.data.transforms import PadAndCrop, PhotoCrop
 from ignite_bench.data.workers import OnFault, Transform, Workers
 from ignite_bench.records.config import RunConfig
@@ -56,6 +56,15 @@ class Loaders:
         """Why each image that this rank has skipped so far is unreadable."""
         return {*self._data.skipped, *self._workers.faults}
 
+    def waited_seconds(self) -> float:
+        """How long this process has waited for batches that are made on the host."""
+        return self._workers.waited_seconds
+
+    def prepare(self, inputs: Inputs) -> Batch:
+        """Images and labels, from what `train` gives."""
+        pipeline = self.train.pipeline
+        return pipeline.augment(inputs) if isinstance(pipeline, AugmentedInTheStep) else as_batch(inputs)
+
     def state_dict(self) -> dict[str, list[str]]:
         return {"skipped": sorted(self._workers.faults)}
 
@@ -85,7 +94,7 @@ class Loaders:
     def _pipeline(self, split: PixelSplit | FileSplit, training: bool) -> Pipeline:
         config, recipe = self._config, self._format.preprocessing
         if config.resident_data and isinstance(split, PixelSplit):
-            return ResidentPipeline(split, self._format)
+            return (AugmentedInTheStep if training and config.cuda_graph else ResidentPipeline)(split, self._format)
         transform: Transform = PadAndCrop(recipe, config.image_size)
         if gets_photo_crops(self._data, config):
             transform = PhotoCrop(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ignite_bench.data.dataset import PixelSplit
-from ignite_bench.data.loader import Batch, BatchFormat, Normaliser
+from ignite_bench.data.loader import Batch, BatchFormat, Inputs, Normaliser
 from ignite_bench.data.plan import Choices, Plan
 
 
@@ -21,15 +21,22 @@ class ResidentPipeline:
         self._positions = torch.arange(self._side, device=device)
         self._normalise = Normaliser(self._side, format)
 
-    def batches(self, plan: Plan) -> Iterator[Batch]:
+    def batches(self, plan: Plan) -> Iterator[Inputs]:
+        return map(self.augment, self.plan_rows(plan))
+
+    def plan_rows(self, plan: Plan) -> Iterator[Inputs]:
         if not len(plan):  # split would give one empty batch
             return
         for rows in torch.from_numpy(plan).to(self._format.device, non_blocking=True).split(self._format.batch_size):
-            choices = Choices(*rows.T[:, :, None])
-            samples = choices.sample[:, 0]
-            pixels = self._crop_and_flip(self._images.index_select(0, samples), choices)
-            images = self._erase(self._normalise(pixels), choices).permute(0, 3, 1, 2)
-            yield self._format.finish(self._resize(images)), self._labels.index_select(0, samples)
+            yield (rows,)
+
+    def augment(self, inputs: Inputs) -> Batch:
+        [rows] = inputs
+        choices = Choices(*rows.T[:, :, None])
+        samples = choices.sample[:, 0]
+        pixels = self._crop_and_flip(self._images.index_select(0, samples), choices)
+        images = self._erase(self._normalise(pixels), choices).permute(0, 3, 1, 2)
+        return self._format.finish(self._resize(images)), self._labels.index_select(0, samples)
 
     def settle(self) -> None:
         """Nothing runs in the background."""
@@ -64,3 +71,10 @@ class ResidentPipeline:
         if size == self._side:
             return images
         return functional.interpolate(images, (size, size), mode="bilinear", antialias=size < self._side)
+
+
+class AugmentedInTheStep(ResidentPipeline):
+    """Gives rows of the plan and leaves `augment` to the train step, so that a CUDA graph holds it too."""
+
+    def batches(self, plan: Plan) -> Iterator[Inputs]:
+        return self.plan_rows(plan)

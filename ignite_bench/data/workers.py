@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from itertools import cycle
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -86,6 +87,7 @@ class Workers:
 
     def __init__(self, count: int, device: torch.device) -> None:
         self.faults: set[str] = set()
+        self.waited_seconds = 0.0
         self._requests = _Requests()
         self._memory_kills_before = memory_kills()
         self._loader = DataLoader(
@@ -101,12 +103,15 @@ class Workers:
 
     def serve(self, requests: Iterable[Request]) -> Iterator[Batch]:
         self._requests.pending = requests
+        asked_at = perf_counter()
         for answer in self._answers():
+            self.waited_seconds += perf_counter() - asked_at
             if answer.failed:
                 raise UnreadableFile(answer.faults[0])
             self.faults.update(answer.faults)
             if answer.batch:
                 yield answer.batch
+            asked_at = perf_counter()
 
     def settle(self) -> None:
         """Starting a pass makes the DataLoader wait for each worker to finish what it has been given."""

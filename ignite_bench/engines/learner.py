@@ -1,11 +1,14 @@
 """Everything that a train step changes, built from a config."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ignite.distributed as idist
 import torch
 from torch import nn
 
+from ignite_bench.data.loader import Batch, Inputs, as_batch
+from ignite_bench.engines.graphed_step import GraphedStep
 from ignite_bench.engines.training import TrainStep, make_train_step
 from ignite_bench.handlers.phases import Phases, PhaseTimer
 from ignite_bench.models.build import compiled
@@ -27,8 +30,15 @@ class Learner:
     phases: Phases
     step: TrainStep
 
+    def close(self) -> None:
+        if isinstance(self.step, GraphedStep):
+            self.step.close()
 
-def build_learner(model: nn.Module, config: RunConfig, device: torch.device) -> Learner:
+
+def build_learner(
+    model: nn.Module, config: RunConfig, device: torch.device, prepare: Callable[[Inputs], Batch] = as_batch
+) -> Learner:
+    """`prepare` is the part of the input pipeline that runs within a CUDA graph."""
     if rank := idist.get_rank():  # the same seed has given the same weights; dropout should differ
         seed_generators(hash((config.seed, rank)) % 2**63, device)
     precision = (ApexPrecision if config.uses_apex_amp else Precision)(model, config, device)
@@ -37,4 +47,6 @@ def build_learner(model: nn.Module, config: RunConfig, device: torch.device) -> 
     sync = STRATEGIES[config.sync](model, precision, config)
     phases = PhaseTimer(device, communicates=config.sync is not None) if config.phases else Phases()
     step = make_train_step(compiled(sync.module, config), optimizer, precision, sync, phases)
+    if config.cuda_graph:
+        step = GraphedStep(step, prepare, optimizer, sync)
     return Learner(model, optimizer, precision, sync, phases, step)

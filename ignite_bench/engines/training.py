@@ -2,24 +2,25 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ignite_bench.data.loader import Batch
+from ignite_bench.data.loader import Inputs
 from ignite_bench.handlers.phases import Phases
 from ignite_bench.precision.policy import Precision
 from ignite_bench.sync.base import Sync
 
-TrainStep = Callable[[Engine, Batch], dict[str, Tensor]]
+TrainStep = Callable[[Engine | None, Inputs], dict[str, Tensor]]
 
 
 def make_train_step(
     model: nn.Module, optimizer: torch.optim.Optimizer, precision: Precision, sync: Sync, phases: Phases
 ) -> TrainStep:
-    def train_step(engine: Engine, batch: Batch) -> dict[str, Tensor]:
+    def train_step(engine: Engine | None, batch: Inputs) -> dict[str, Tensor]:
         images, labels = batch
         optimizer.zero_grad()
         phases.end("optimizer")
@@ -41,7 +42,7 @@ def make_train_step(
     return train_step
 
 
-def quiet_engine(step: Callable[[Engine, Batch], object]) -> Engine:
+def quiet_engine(step: Callable[[Engine, Any], object]) -> Engine:
     """An Engine that leaves the reporting of errors to its caller."""
     engine = Engine(step)
     engine.logger = logging.Logger(__name__, level=logging.CRITICAL)

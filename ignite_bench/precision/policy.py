@@ -23,7 +23,8 @@ class Precision:
         spec = PRECISIONS[config.precision]
         half_type: torch.dtype | None = getattr(torch, spec.half_type) if spec.half_type else None
         self._autocast_type = None if spec.casts_model else half_type
-        self._autocast = partial(torch.autocast, device.type, half_type) if self._autocast_type else nullcontext
+        autocast = partial(torch.autocast, device.type, half_type, cache_enabled=not config.cuda_graph)
+        self._autocast = autocast if self._autocast_type else nullcontext
         self._input_type = half_type if spec.casts_model else None
         self._emulation = EmulatedHalf(half_type) if half_type and config.emulate else nullcontext()
         self._scaler = LossScaler(config.loss_scale, device)

@@ -137,6 +137,9 @@ class RunConfig:
     compile: bool | str = option(
         "speed", Switch(COMPILE_MODES), "Use torch.compile; reduce-overhead brings CUDA graphs. Default: off.", False
     )
+    cuda_graph: bool = option(
+        "speed", Switch(), "Launch the whole step as one CUDA graph, after checking it. Default: off.", False
+    )
     num_workers: int = option(
         "speed",
         Integer(0, 1024),

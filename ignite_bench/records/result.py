@@ -36,6 +36,7 @@ class RunResult(Displayable):
     world_size: int
     ranks: list[Record] = field(default_factory=list)
     parameters: int | None = None
+    arithmetic: Record | None = None
     emulated: bool
     warmup_seconds: float
     warnings: list[str]

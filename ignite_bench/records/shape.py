@@ -72,6 +72,11 @@ def _positive(value: Any) -> bool:
     return _amount(value) and value > 1 / LARGEST
 
 
+def _rate(value: Any) -> bool:
+    """A large cluster does more than LARGEST operations a second."""
+    return type(value) in (float, int) and 0 <= value < LARGEST**2
+
+
 def _count(value: Any) -> bool:
     return type(value) is int and 0 < value < LARGEST
 
@@ -98,7 +103,7 @@ RESULT_SHAPE = {
     "given_options?": {"*": _scalar},
     "config": _CONFIG,
     "environment": {
-        "devices?": [{"name": _text, "capability?": _text}],
+        "devices?": [{"name": _text, "capability?": _text, "half_types?": [_text]}],
         "versions?": {"*": _scalar},
         "variables?": {"*": _scalar},
         "cores?": _count,
@@ -107,6 +112,7 @@ RESULT_SHAPE = {
     "world_size": _count,
     "ranks?": [{"host": _text}],
     "parameters?": _amount,
+    "arithmetic?": {"flops_per_sample": _amount, "peak_flops_per_second": _rate, "number_type": _text},
     "emulated": _switch,
     "warmup_seconds": _amount,
     "warnings": [_text],
@@ -114,6 +120,9 @@ RESULT_SHAPE = {
         "samples_per_second?": lambda value: value == 0 or _positive(value),
         "mean_epoch_seconds?": _positive,
         **_all_optional(_amount, "peak_memory_bytes", "seconds_to_accuracy"),
+        "model_flops_per_second?": _rate,
+        "mfu?": _amount,
+        "limited_by?": _text,
         "shortened?": _switch,
     },
     "metrics": {"*": _SCORES},

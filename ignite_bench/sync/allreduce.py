@@ -31,13 +31,15 @@ class AllReduce(Sync):
         self.module = DistributedDataParallel(
             model, bucket_cap_mb=config.bucket_mb, gradient_as_bucket_view=as_views, **options
         )
+        if config.cuda_graph:  # or DDP would time every hundredth step, which a capture does not allow
+            self.module._set_ddp_runtime_logging_sample_rate(2**31 - 1)
 
     def align(self) -> None:
         average_over_ranks(running_statistics(self.module))
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
-        with self.module.no_sync():
+        with super().switched_off(), self.module.no_sync():
             yield
 
     @property

@@ -16,6 +16,8 @@ from ignite_bench.records.config import RunConfig
 class Sync:
     """A single rank's, which has nothing to share. The train step calls `module`, not the bare model."""
 
+    is_on = True
+
     def __init__(self, model: nn.Module, precision: Precision, config: RunConfig) -> None:
         self.module = model
 
@@ -37,7 +39,11 @@ class Sync:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
-        yield
+        self.is_on = False
+        try:
+            yield
+        finally:
+            self.is_on = True
 
     @property
     def bytes_per_step(self) -> float:

@@ -1,7 +1,6 @@
 """Apache SINGA's partial update: ranks step on their own gradients, and average one part of the weights a step."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,12 +17,11 @@ class PartialUpdate(Sync):
         super().__init__(model, precision, config)
         self._precision = precision
         self._partitions = partition(precision.weights)
-        self._is_on = True
         self.align()
         self.restart()
 
     def after_update(self) -> None:
-        if self._is_on:
+        if self.is_on:
             weights = self._partitions[self._steps % len(self._partitions)]
             average_over_ranks(weights)
             self._steps += 1
@@ -42,14 +40,6 @@ class PartialUpdate(Sync):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps, self._bytes = state["steps"], state["bytes"]
-
-    @contextmanager
-    def switched_off(self) -> Iterator[None]:
-        self._is_on = False
-        try:
-            yield
-        finally:
-            self._is_on = True
 
     @property
     def bytes_per_step(self) -> float:

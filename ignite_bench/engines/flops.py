@@ -7,6 +7,7 @@ gradient of a grouped convolution once per group.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -41,15 +42,20 @@ FORMULAS: dict[str, Callable[[Any, Any], int]] = {
     **{f"_scaled_dot_product_{kind}": lambda args, _: sum(_attention(*args[:3])) for kind in _ATTENTIONS},
     **{f"_scaled_dot_product_{kind}_backward": lambda args, _: _attention_backward(*args[1:4]) for kind in _ATTENTIONS},
 }
+VALUE_READS = ("_local_scalar_dense", "equal", "masked_select", "nonzero")
 
 
 class FlopCounter(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
         self.flops = 0
+        self.reads_values = False  # from the device, as .item() does
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__ in VALUE_READS and args[0].device == self._device:
+            self.reads_values = True
         if formula := FORMULAS.get(func.overloadpacket.__name__):
             self.flops += formula(args, output)
         return output
