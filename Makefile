@@ -1,4 +1,5 @@
 PYTHON ?= python3
+NODE_PYTHON ?= 3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -6,7 +7,7 @@ BENCH := runs/bench-$(shell date +%Y%m%d-%H%M%S)
 # Two at a time, as most tests use one core or wait for processes to start. Idle OpenMP threads must then not spin.
 PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: bench gpu-suite test test-slow lint install
+.PHONY: bench gpu-pack gpu-suite test test-slow lint install
 .NOTPARALLEL:
 
 bench: install
@@ -14,12 +15,12 @@ bench: install
 	$(BIN)/python -m ignite_bench amp --output $(BENCH)/2-amp.json
 	$(BIN)/python -m ignite_bench compare $(BENCH)
 
-# Each part runs whatever became of the others, as time on a GPU is dear.
-gpu-suite: install
-	failed=0; \
-	$(BIN)/python benchmarks/gpu_suite.py --output benchmarks/results/gpu.json || failed=1; \
-	$(BIN)/python benchmarks/tables.py || failed=1; \
-	$(BIN)/python -m pytest -m gpu && exit $$failed
+gpu-pack:
+	$(PYTHON) benchmarks/gpu_pack.py --python $(NODE_PYTHON) $(if $(DATA),--data "$(DATA)")
+
+# With a pack, it uses the node's own PyTorch and installs nothing.
+gpu-suite: $(if $(wildcard gpu-pack),,install)
+	$(if $(wildcard gpu-pack),$(PYTHON),$(BIN)/python) benchmarks/gpu_suite.py
 
 test: install
 	$(BIN)/python -m pytest -m "alone and not slow"

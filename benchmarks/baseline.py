@@ -1,6 +1,6 @@
 """The loop to beat: plain Ignite, torchvision and DataLoader, as a user would write it. It uses none of ignite_bench.
 
-python benchmarks/baseline.py [PATH/cifar-100-python] [--precision amp-fp16] [--fixed_batch] [--steps N]
+python benchmarks/baseline.py [PATH/cifar-100-python] [--precision amp-fp16] [--fixed_batch] [--channels_last]
 """
 
 import itertools
@@ -19,6 +19,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+HALF_TYPES = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
 TRAIN_TRANSFORM = transforms.Compose(
     [
         transforms.Pad(4),
@@ -108,6 +109,7 @@ def main(
     num_workers: int = 0,
     precision: str = "fp32",
     fixed_batch: bool = False,
+    channels_last: bool = False,
     seed: int = 0,
 ) -> None:
     """`fixed_batch` is the synthetic-resnet50 recipe: one batch of 224 px on the device, and SGD with momentum."""
@@ -115,13 +117,16 @@ def main(
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    half_type = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}.get(precision)
-    network = torchvision.models.get_model(model, num_classes=1000 if fixed_batch else 100).to(device)
+    half_type = HALF_TYPES.get(precision)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    network = torchvision.models.get_model(model, num_classes=1000 if fixed_batch else 100).to(
+        device, memory_format=layout
+    )
     sgd = {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-5} if fixed_batch else {"lr": 0.01}
     optimizer = torch.optim.SGD(network.parameters(), **sgd)
     scaler = torch.amp.GradScaler(device.type, enabled=half_type is torch.float16)
     if fixed_batch:
-        noise = torch.randn(batch_size, 3, 224, 224, device=device)
+        noise = torch.randn(batch_size, 3, 224, 224, device=device).to(memory_format=layout)
         loader = itertools.repeat((noise, torch.randint(1000, (batch_size,), device=device)))
     else:
         loader = make_loader(folder and str(folder), batch_size, num_workers)
@@ -130,7 +135,7 @@ def main(
         images, labels = (tensor.to(device, non_blocking=True) for tensor in batch)
         optimizer.zero_grad()
         with torch.autocast(device.type, half_type, enabled=half_type is not None):
-            loss = torch.nn.functional.cross_entropy(network(images), labels)
+            loss = torch.nn.functional.cross_entropy(network(images.to(memory_format=layout)), labels)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()

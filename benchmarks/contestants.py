@@ -1,4 +1,4 @@
-"""One run of ignite_bench or of baseline.py in a fresh process, and the figures that the tables need from it."""
+"""One run of ignite_bench or of a plain loop in a fresh process, and the figures that the tables need from it."""
 
 import json
 import subprocess
@@ -16,9 +16,10 @@ Figures = dict[str, Any]
 @dataclass(frozen=True)
 class Baseline:
     options: dict[str, object]
+    script: str = "baseline.py"
 
     def run(self, seed: int, timeout: float | None = None) -> Figures:
-        line = [sys.executable, Path(__file__).with_name("baseline.py"), f"--seed={seed}"]
+        line = [sys.executable, Path(__file__).with_name(self.script), f"--seed={seed}"]
         line += [f"--{name}={value}" for name, value in self.options.items()]
         done = subprocess.run(line, stdout=subprocess.PIPE, text=True, timeout=timeout, check=False)
         return {"status": "failed"} if done.returncode else {"status": "completed"} | json.loads(done.stdout)
@@ -38,7 +39,7 @@ class Ours:
         if result["status"] != "completed":
             return {"status": result["status"]}
         figures = {name: result["summary"].get(name) for name in ("samples_per_second", "peak_memory_bytes")}
-        figures |= {"sync_bytes_per_step": result["summary"].get("sync_bytes_per_step")}
+        figures |= {name: result["summary"].get(name) for name in ("sync_bytes_per_step", "mfu", "limited_by")}
         figures |= {name: result.get(name) for name in ("status", "emulated", "phases")}
         figures["accuracy"] = result["metrics"].get("test", {}).get("accuracy")
         figures["diagnosis"] = {k: v for k, v in result.get("diagnosis", {}).items() if k != "findings"}

@@ -191,19 +191,35 @@ def example() -> str:
     return f"```text\n{title}\n\n{figures}\n\n{comparison.verdict}\n```"
 
 
-def gpu(figures: dict[str, Any] | None = None) -> str:
-    if figures is None and not (HERE / "results/gpu.json").exists():
+def gpu(folder: Path = HERE / "results") -> str:
+    files = sorted(folder.glob("gpu*.json"))
+    sides = {side: runs for file in files for side, runs in json.loads(file.read_text())["runs"].items()}
+    if not sides:
         return "**No GPU has been measured.**"
-    sides, rows = (figures or stored("gpu"))["runs"], []
+    rows = []
     for side, runs in sides.items():
-        baseline = sides[f"{side.partition(': ')[0]}: baseline"]
-        if not (done := [run for run in runs if run["status"] == "completed"]):
-            rows.append([side, 0, runs[0]["status"], "", ""])
+        if not (done := _completed(runs)):
+            rows.append([side, 0, runs[0]["status"], "", "", "", ""])
             continue
-        pairs = [pair for pair in zip(runs, baseline, strict=True) if {run["status"] for run in pair} == {"completed"}]
-        ratio = paired_ratio(*map(speeds, zip(*pairs, strict=True))) if pairs and runs is not baseline else ""
-        rows.append([labelled(side, done), len(done), f"{median(speeds(done)):,.0f}", ratio, memory(done)])
-    return table("side, on synthetic data | runs | images/s | times the baseline | peak MiB", rows)
+        name, reference = _reference(side.partition(": ")[0], sides)
+        pairs = [pair for pair in zip(runs, reference, strict=True) if len(_completed(pair)) == 2]
+        ratio = f"{paired_ratio(*map(speeds, zip(*pairs, strict=True)))} times {name}" if pairs else ""
+        use = [f"{median(run['mfu'] for run in done):.0%}" if "mfu" in done[0] else "", done[0].get("limited_by", "")]
+        rate = f"{median(speeds(done)):,.0f}"
+        rows.append([labelled(side, done), len(done), rate, "" if runs is reference else ratio, *use, memory(done)])
+    return table("side, on synthetic data | runs | images/s | ratio | MFU | limited by | peak MiB", rows)
+
+
+def _completed(runs: Iterable[dict[str, Any]]) -> Runs:
+    return [run for run in runs if run["status"] == "completed"]
+
+
+def _reference(workload: str, sides: dict[str, Runs]) -> tuple[str, Runs]:
+    """The faster of timm's ways on this workload, or else its first side that completed."""
+    own = {side.partition(": ")[2]: runs for side, runs in sides.items() if side.startswith(f"{workload}: ")}
+    done = {name: runs for name, runs in own.items() if _completed(runs)}
+    timms = [item for item in done.items() if item[0].startswith("timm")]
+    return max(timms, key=lambda item: median(speeds(_completed(item[1]))), default=next(iter(done.items())))
 
 
 TABLES: dict[str, Callable[[], str]] = {
