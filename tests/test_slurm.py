@@ -92,6 +92,12 @@ def test_a_command_typed_in_an_interactive_shell_waits_for_no_other_task(placed,
     assert placed(shell) == (RunConfig(), None, "")
 
 
+def test_a_script_under_pty_runs_in_every_task_so_each_is_a_rank(placed, task_process, monkeypatch):
+    script = task_process(has_terminal=True)
+    monkeypatch.setattr(os, "getpgrp", lambda: script)
+    assert placed(FIRST_TASK | PTY | {"TASK_PID": script}, backend="gloo")[1].ranks == range(1)
+
+
 def test_tasks_that_only_inherit_the_shells_variable_are_ranks(placed, task_process):
     wrapper_script = task_process(has_terminal=False)
     for task in (SECOND_TASK | PTY, SECOND_TASK | PTY | {"TASK_PID": wrapper_script}):

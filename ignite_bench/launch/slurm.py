@@ -44,14 +44,15 @@ def current_step() -> Step | None:
 def _is_in_an_interactive_shell() -> bool:
     """`srun -n 8 --pty bash` announces 8 tasks, but what is typed there runs once.
 
-    An srun within that shell inherits SLURM_PTY_PORT, so the variable alone does not tell. Its tasks have no terminal.
+    The variable alone does not tell. The tasks of an srun within that shell inherit it, but have no terminal. A script
+    under --pty runs in every task, but unlike an interactive shell it starts no process group for each command.
     """
     task_process = launcher_number("SLURM_TASK_PID", 0)
     if "SLURM_PTY_PORT" not in os.environ or task_process == os.getpid():
         return False
     try:
-        return psutil.Process(task_process).terminal() is not None
-    except psutil.Error:  # a container hides the shell that started it
+        return psutil.Process(task_process).terminal() is not None and os.getpgid(task_process) != os.getpgrp()
+    except (psutil.Error, ProcessLookupError):  # a container hides the shell that started it
         return True
 
 
