@@ -1,0 +1,116 @@
+"""What a release has promised: its names, flags and files. The fixtures were written by release 0.1.0 and never change."""
+
+import copy
+import dataclasses
+import json
+import pickle
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+from small_models import tiny
+from support import ROOT
+
+import ignite_bench
+from ignite_bench import RunConfig, compare, load
+from ignite_bench.cli.main import main
+
+RELEASED = ROOT / "tests/fixtures/release-0.1.0"
+INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+AS_THEN = {"batch_size": 8, "num_classes": 4, "device": "cpu", "threads": 1, "retain_heap": False, "quiet": True}
+
+
+def test_every_exported_name_and_every_import_in_the_manual_is_there():
+    assert set(INTERFACE["names"]) <= set(ignite_bench.__all__) <= set(dir(ignite_bench))
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    text = "\n".join(page.read_text() for page in pages)
+    assert set(re.findall(r"ignite_bench\.(\w+)\(", text)) <= set(ignite_bench.__all__)
+    for line in [
+        *re.findall(r"from ignite_bench\S* import [\w, ]+", text),
+        "from ignite_bench.handlers import DeviceTimer, EpochTimer",
+    ]:
+        exec(line, {})
+
+
+def test_every_command_and_flag_is_in_the_help(capsys):
+    assert main(["--help"]) == 0
+    words = capsys.readouterr().out.split()
+    own_flags = [name for names in INTERFACE["commands"].values() for name in names]
+    assert {*INTERFACE["commands"], *(f"--{name}" for name in [*INTERFACE["options"], *own_flags])} <= set(words)
+
+
+def test_a_config_is_a_frozen_dataclass_with_the_same_defaults():
+    assert INTERFACE["options"].items() <= RunConfig().to_dict().items()
+    config = RunConfig(batch_size="8", model=partial(tiny), compile=True, output=Path("a"))
+    given = {"model": "<python>:tiny", "batch_size": 8, "compile": "default", "output": "a"}
+    assert (config.given_options(), config.model_name) == (given, "<python>:tiny")
+    assert not config.uses_apex
+    assert dataclasses.replace(config, lr="1").lr == 1.0
+    assert config.with_defaults({"batch_size": 2, "seed": 3}).given_options() == given | {"seed": 3}
+    assert [field.name for field in dataclasses.fields(config)] == list(config.to_dict())
+    assert pickle.loads(pickle.dumps(RunConfig(lr=1))) == RunConfig.from_options({"lr": 1}) != RunConfig()
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.lr = 1
+    with pytest.raises(ignite_bench.ConfigError, match="at least 1"):
+        RunConfig(batch_size=0)
+
+
+def test_errors_keep_their_bases_and_exit_codes():
+    refusals = ("ConfigError", "DataError", "DeviceError", "ResultFileError", "CheckpointError")
+    assert [getattr(ignite_bench, name).exit_code for name in (*refusals, "RunError", "OutOfMemory")] == [2] * 5 + [
+        1,
+        1,
+    ]
+    assert issubclass(ignite_bench.ConfigError, ValueError)
+    assert issubclass(ignite_bench.OutOfMemory, ignite_bench.RunError)
+
+
+def test_a_results_parts_are_plain_and_lack_no_released_key(run):
+    result = run(model=tiny, max_epochs=2, evaluate="end", phases=True)
+    released = load(RELEASED / "interrupted.json")
+    for name in ("summary", "config", "epochs", "metrics", "dataset", "environment", "warnings", "phases"):
+        part = getattr(result, name)
+        assert type(part) in (dict, list)
+        assert json.loads(json.dumps(part, allow_nan=False)) == part
+    for name in ("summary", "config", "dataset", "environment"):
+        assert getattr(released, name).keys() <= getattr(result, name).keys()
+    assert released.epochs[0].keys() <= result.epochs[0].keys()
+    assert copy.deepcopy(result) == dataclasses.replace(result) == result
+
+
+@pytest.mark.parametrize("path", [path for path in sorted(RELEASED.rglob("*.json")) if path.stem != "interface"])
+def test_a_released_result_opens_whole_and_compares(path):
+    stored = json.loads(path.read_text())
+    load(path).save("again.json")
+    assert json.loads(Path("again.json").read_text()) == load(path).to_dict() == stored
+    assert compare(path).to_dicts()[0]["samples_per_second"] == pytest.approx(stored["summary"]["samples_per_second"])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "runs"),
+    [
+        ("sweep", {"model": "small_models:tiny", "lr": [0.1, 0.2]}, 4),
+        ("sweep-of-a-callable", {"model": partial(tiny)}, 2),
+    ],
+    ids=["by name", "from Python"],
+)
+def test_a_released_sweep_goes_on(name, options, runs):
+    shutil.copytree(RELEASED / name, "folder")
+    before = [load(path) for path in Path("folder").iterdir()]
+    after = ignite_bench.sweep(repeats=2, evaluate="none", output="folder", **AS_THEN | options).results
+    assert (len(after), sum(result in before for result in after)) == (runs, runs - 1)
+    assert {(result.status, result.sweep["id"]) for result in after} == {("completed", before[0].sweep["id"])}
+
+
+def test_a_released_checkpoint_resumes_into_its_result_file():
+    shutil.copytree(RELEASED / "saved", "saved")
+    before = load(shutil.copy(RELEASED / "interrupted.json", "result.json"))
+    job = AS_THEN | {"model": "small_models:scripted", "optimizer": "adamw", "lr_schedule": "cosine"}
+    job |= {"precision": "amp-o2", "emulate": True}
+    resumed = ignite_bench.run(checkpoint_dir="saved", resume=True, output="result.json", **job)
+    assert (resumed.status, resumed.run_id, resumed.epochs[0]) == ("completed", before.run_id, before.epochs[0])
+    assert resumed.step_losses == pytest.approx(ignite_bench.run(**job).step_losses, rel=5e-3)
+    assert resumed.warnings.count(before.warnings[0]) == 1
+    assert load("result.json") == resumed
