@@ -1,6 +1,7 @@
 """The optimizers, with the repairs that PyTorch's fused SGD needs."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ def _sgd(groups: Groups, config: RunConfig) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups, **_sgd_settings(config))
     weights = [weight for group in groups for weight in group["params"]]
     optimizer = (CpuFusedSGD if weights[0].is_cpu else torch.optim.SGD)(groups, **_sgd_settings(config), fused=True)
+    _skips_half_weights()  # now, so that no step tries it
     if config.momentum:
         # Fused SGD leaves these uninitialised if the scaler skips the first step. From zeros, step 1 is unchanged.
         for weight in weights:
@@ -81,12 +83,24 @@ class CpuFusedSGD(torch.optim.SGD):
                     if group["momentum"]:
                         buffers.append(in_memory_order(self.state[parameter]["momentum_buffer"], like=parameter))
             if weights:
+                tensors = [weights, gradients, buffers]
+                in_fp32 = _skips_half_weights() and any(weight.itemsize < 4 for weight in weights)
+                updated = [[tensor.float() for tensor in some] for some in tensors] if in_fp32 else tensors
                 torch._fused_sgd_(
-                    weights,
-                    gradients,
-                    buffers,
+                    *updated,
                     **{name: group[name] for name in SGD_SETTINGS},
                     is_first_step=False,  # the buffers start as zeros
                     grad_scale=getattr(self, "grad_scale", None),  # GradScaler sets these two for the call
                     found_inf=getattr(self, "found_inf", None),
                 )
+                if in_fp32:
+                    torch._foreach_copy_(weights + buffers, updated[0] + updated[2])
+
+
+@cache
+def _skips_half_weights() -> bool:
+    """In torch 2.9 and 2.11, the CPU's fused SGD silently leaves most of a half-precision tensor as it was."""
+    weight = torch.ones(64, dtype=torch.float16, device="cpu")
+    weight.grad = weight.clone()
+    torch.optim.SGD([weight], lr=1, fused=True).step()
+    return bool(weight.any())

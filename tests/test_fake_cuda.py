@@ -10,6 +10,8 @@ from ignite_bench.data.plan import plain_plan
 from ignite_bench.data.resident import ResidentPipeline
 from ignite_bench.models.lowering import lowered_conv2d
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="slicing a fake CUDA tensor needs a driver there")
+
 CUDA = torch.device("cuda", 0)
 
 

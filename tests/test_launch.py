@@ -109,7 +109,7 @@ def test_a_raising_rank_ends_the_run_with_its_error(run, sabotage, capfd):
     with pytest.raises(RunError, match=r"Rank 1 on .*ZeroDivisionError: on purpose") as raised:
         run(backend="gloo")
     assert "sitecustomize.py" in str(raised.value.__cause__)
-    assert capfd.readouterr().err == ""
+    assert [line for line in capfd.readouterr().err.splitlines() if "[Gloo]" not in line] == []  # torch 2.9 greets
 
 
 def test_a_killed_rank_is_named(run, sabotage):

@@ -29,6 +29,17 @@ def test_fused_sgd_equals_plain_sgd_in_any_layout(momentum, weight_layout, gradi
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fused_sgd_updates_half_precision_weights(dtype):
+    weight = torch.ones(100, dtype=dtype)
+    config = RunConfig(optimizer="sgd", fused_optimizer=True, lr=0.125, momentum=0.5, weight_decay=0)
+    optimizer = build_optimizer([weight], config)
+    for _ in range(2):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    assert weight.tolist() == [1 - 0.125 - 0.125 * 1.5] * 100
+
+
 @pytest.mark.parametrize("stock", [False, True])
 def test_an_adamw_run_equals_a_plain_loop(stock, run, tiny_cifar):
     def factory():

@@ -1,4 +1,4 @@
-"""What a release has promised: its names, flags and files. The fixtures were written by release 0.1.0 and never change."""
+"""What a release has promised: its names, flags and files. Release 0.1.0 wrote the fixtures, which never change."""
 
 import copy
 import dataclasses
