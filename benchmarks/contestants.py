@@ -1,14 +1,16 @@
 """One run of ignite_bench or of a plain loop in a fresh process, and the figures that the tables need from it."""
 
 import json
+import math
 import subprocess
 import sys
-import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ignite_bench.records.command_line import as_typed
+from ignite_bench import RunConfig
+from ignite_bench.experiments.trials import run_trial
 
 Figures = dict[str, Any]
 
@@ -30,14 +32,11 @@ class Ours:
     options: dict[str, object]
 
     def run(self, seed: int, timeout: float | None = None) -> Figures:
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, "result.json")
-            line = [sys.executable, "-m", "ignite_bench", "run", "--quiet", f"--seed={seed}", f"--output={path}"]
-            line += [f"--{name}={as_typed(value)}" for name, value in self.options.items() if value is not None]
-            subprocess.run(line, stdout=subprocess.DEVNULL, timeout=timeout, check=False)
-            result = json.loads(path.read_text()) if path.exists() else {"status": "failed"}
+        deadline = time.monotonic() + (timeout or math.inf)
+        result = run_trial(RunConfig(seed=seed, **self.options), deadline=deadline).to_dict()
         if result["status"] != "completed":
-            return {"status": result["status"]}
+            print(f"Error: {result['error']}", file=sys.stderr)
+            return {"status": "out of time" if time.monotonic() > deadline else result["status"]}
         figures = {name: result["summary"].get(name) for name in ("samples_per_second", "peak_memory_bytes")}
         figures |= {name: result["summary"].get(name) for name in ("sync_bytes_per_step", "mfu", "limited_by")}
         figures |= {name: result.get(name) for name in ("status", "emulated", "phases")}

@@ -18,10 +18,9 @@ from PIL import Image
 from stored import store
 
 from ignite_bench import RunConfig
-from ignite_bench.data.loaders import Loaders
-from ignite_bench.data.sources import open_dataset
 from ignite_bench.handlers.memory import PeakMemory
-from ignite_bench.resolution import resolve_for_data, resolve_for_device
+from ignite_bench.machine.cores import RankShare, usable_cores
+from ignite_bench.runner.resolution import resolve
 
 CLASSES = 1000
 SIZES = (130_000, 1_300_000)
@@ -40,15 +39,15 @@ def write_tree(root: Path, files: int) -> None:
 
 def one(folder: str) -> dict[str, float]:
     device = torch.device("cpu")
-    config = resolve_for_device(RunConfig(dataset_path=folder, batch_size=8, num_workers=2), device)
+    asked = RunConfig(dataset_path=folder, batch_size=8, num_workers=2)
     memory, before = PeakMemory(device), psutil.Process().memory_info().rss
     with memory.watch():
         start = time.perf_counter()
-        data = open_dataset(config, device)
+        settings, workload = resolve(asked, RankShare(device, usable_cores()))
         seconds = time.perf_counter() - start
-    loaders = Loaders(data, resolve_for_data(config, data, device), device)
+    loaders = workload.open_feed(settings, device, rank=0)
     next(iter(loaders.train))
-    loaders.train.pipeline.settle()
+    loaders.train.settle()
     worker = max(child.memory_info().rss for child in psutil.Process().children())
     loaders.close()
     return {"seconds": seconds, "index_mib": (memory.bytes - before) / MIB, "worker_mib": worker / MIB}

@@ -16,7 +16,9 @@ from pathlib import Path
 import fire
 import torch
 from baseline import make_loader, make_photo_loader
-from stored import in_turn, store
+from stored import store
+
+from ignite_bench.experiments.trials import in_turn
 
 SECONDS = 3
 PHOTOS_PER_EPOCH = 1440
@@ -47,16 +49,15 @@ def one(folder: str, photos: bool, workers: int = 0, ours: dict[str, object] | N
         return _rate((make_photo_loader if photos else make_loader)(folder, batch_size, workers))
 
     from ignite_bench import RunConfig
-    from ignite_bench.data.loaders import Loaders
-    from ignite_bench.data.sources import open_dataset
-    from ignite_bench.resolution import resolve_for_data, resolve_for_device
-    from ignite_bench.torch_state import torch_state
+    from ignite_bench.machine.cores import RankShare, usable_cores
+    from ignite_bench.machine.torch_state import torch_state
+    from ignite_bench.runner.resolution import resolve
 
     device = torch.device("cpu")
-    config = resolve_for_device(RunConfig(dataset_path=folder, batch_size=batch_size, **ours), device)
-    data = open_dataset(config, device)
-    with torch_state(config, device):
-        return _rate(Loaders(data, resolve_for_data(config, data, device), device).train)
+    asked = RunConfig(dataset_path=folder, batch_size=batch_size, **ours)
+    settings, workload = resolve(asked, RankShare(device, usable_cores()))
+    with torch_state(settings, device):
+        return _rate(workload.open_feed(settings, device, rank=0).train)
 
 
 def _rate(loader: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:

@@ -14,7 +14,7 @@ import fire
 from contestants import Ours
 from stored import store
 
-from ignite_bench.extra_steps.trace import TRACED_STEPS
+from ignite_bench.runner.profiling.trace import TRACED_STEPS
 
 KINDS = {
     "matrix products and convolutions": r"aten::(\w*mm_?|\w*convolution\w*)",

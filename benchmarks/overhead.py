@@ -7,10 +7,11 @@ import time
 
 import fire
 import torch
-from stored import in_turn, store
+from stored import store
 from torch import nn
 
 import ignite_bench
+from ignite_bench.experiments.trials import in_turn
 
 BATCH_SIZE, CLASSES, SIDE = 8, 10, 2
 

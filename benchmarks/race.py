@@ -7,7 +7,9 @@ import sys
 
 import fire
 from contestants import Baseline, Ours
-from stored import in_turn, store
+from stored import store
+
+from ignite_bench.experiments.trials import in_turn
 
 Sides = dict[str, Baseline | Ours]
 

@@ -10,7 +10,6 @@ from ignite.engine import Engine, Events
 
 from ignite_bench.handlers.clock import clock_for
 from ignite_bench.handlers.ranks import from_all_ranks
-from ignite_bench.handlers.windows import WindowEvents
 
 PHASES = ("data", "forward", "loss", "backward", "optimizer")
 
@@ -19,7 +18,10 @@ class Phases:
     """What a train step calls. This one measures nothing."""
 
     def attach(self, engine: Engine) -> None:
-        """Attach it after LogWindows."""
+        """Mark the start of each step, and the end of its wait for data."""
+
+    def read_marks(self) -> None:
+        """Call it when the device has caught up, as it has when a log window closes."""
 
     def end(self, phase: str) -> None:
         """The time since the last mark belongs to `phase`."""
@@ -49,7 +51,6 @@ class PhaseTimer(Phases):
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.GET_BATCH_STARTED, self._start_step)
         engine.add_event_handler(Events.ITERATION_STARTED, lambda: self.end("data"))
-        engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, self._read_marks)
 
     def end(self, phase: str) -> None:
         if self._marks and phase in self._totals:  # there are none in warm-up
@@ -62,6 +63,12 @@ class PhaseTimer(Phases):
             loss.register_hook(lambda _: when_backward_ends(lambda: self.end("backward")))
         yield
         self.end("communication" if self._communicates else "backward")
+
+    def read_marks(self) -> None:
+        for (_, start), (phase, end) in pairwise(self._marks):
+            if phase in self._totals:
+                self._totals[phase] += self._clock.seconds_between(start, end)
+        self._marks.clear()
 
     def mean_seconds(self) -> dict[str, float]:
         totals = from_all_ranks(self._totals)
@@ -76,12 +83,6 @@ class PhaseTimer(Phases):
     def _start_step(self) -> None:
         self._steps += 1
         self._marks.append(("between steps", self._clock.mark()))
-
-    def _read_marks(self) -> None:
-        for (_, start), (phase, end) in pairwise(self._marks):
-            if phase in self._totals:
-                self._totals[phase] += self._clock.seconds_between(start, end)
-        self._marks.clear()
 
 
 def when_backward_ends(action: Callable[[], None]) -> None:

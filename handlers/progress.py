@@ -2,37 +2,32 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from types import TracebackType
 
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, Events, State
 from ignite.handlers import ProgressBar
 from tqdm import TqdmWarning
 
-from ignite_bench.analysis import units
-from ignite_bench.handlers.metrics import EpochHistory
-from ignite_bench.handlers.windows import WINDOW_SECONDS, LogWindows, WindowEvents
-from ignite_bench.records.console import show
+from ignite_bench.common import units
+from ignite_bench.common.console import show
+from ignite_bench.handlers.windows import WINDOW_SECONDS, LogWindows
+from ignite_bench.results.records import Epoch, Notice
 
 LONG_RUN_SECONDS = 120
 PLAIN_LINE_SECONDS = 60
 
 
 class Progress:
-    """Use it as a context, so that an error does not leave a bar open. `caveats` stand beside every figure."""
+    """Draws only when it is told to, which the caller does off the clock. `caveats` stand beside every figure."""
 
     def __init__(self, quiet: bool, caveats: Sequence[str] = ()) -> None:
         self._quiet = quiet
         self._caveats = units.bracketed(caveats)
         self._bar = _new_bar() if not quiet and _is_watched() else None
+        # Ignite's bar draws on ITERATION_COMPLETED, which for the trainer is on the clock. So it gets its own Engine.
+        self._display = Engine(lambda engine, batch: None)
         self._has_forecast = False
-
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._close_bar()
 
     def say(self, message: str) -> None:
         if self._bar is not None:
@@ -41,66 +36,75 @@ class Progress:
         elif not self._quiet:
             show(message, sys.stderr)
 
-    def warn(self, warnings: Sequence[str]) -> None:
-        for warning in warnings:
-            self.say(f"Warning: {warning}")
+    def warn(self, notices: Iterable[Notice]) -> None:
+        for each in notices:
+            self.say(f"Warning: {each['text']}")
 
-    def attach(
-        self, engine: Engine, windows: LogWindows, history: EpochHistory, max_time: float | None, log_every: int | None
-    ) -> None:
-        self._windows, self._history, self._max_time = windows, history, max_time
+    def follow(self, state: State, windows: LogWindows, max_time: float | None, log_every: int | None) -> None:
+        self._state = self._display.state = state
+        self._windows, self._max_time, self._log_every = windows, max_time, log_every
         self._logged_steps, self._last_line_seconds = windows.latest.last_iteration, windows.measured_seconds
-        engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, self._forecast)
-        if log_every:
-            engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, lambda: self._log_steps(log_every))
-            engine.add_event_handler(Events.COMPLETED, self._log_last_steps)
-        elif self._bar is None:
-            engine.add_event_handler(WindowEvents.WINDOW_COMPLETED, self._say_step)
         if self._bar is not None:
             # The bar gets finished text: given a tensor, it would call .item() on it.
-            self._bar.attach(
-                engine,
-                output_transform=lambda _: self._figures(engine),
-                event_name=Events.ITERATION_COMPLETED(event_filter=lambda _, n: n == windows.latest.last_iteration),
-            )
-            engine.add_event_handler(Events.TERMINATE, self._close_bar)
-        engine.add_event_handler(Events.EPOCH_COMPLETED, self._say_epoch)
+            self._bar.attach(self._display, output_transform=lambda _: self._figures())
 
-    def _close_bar(self) -> None:
-        if self._bar is not None and self._bar.pbar is not None:
-            self._bar.pbar.close()
+    def show_window(self) -> None:
+        self._forecast()
+        if self._log_every:
+            self._log_steps(self._log_every)
+        elif self._bar is None:
+            self._say_step()
+        self._display.fire_event(Events.ITERATION_COMPLETED)
 
-    def _seconds_left(self, engine: Engine) -> float:
-        steps_left = (engine.state.max_epochs or 0) * (engine.state.epoch_length or 0) - engine.state.iteration
-        seconds = steps_left * self._windows.mean_step_seconds
+    def show_epoch(self, epoch: Epoch) -> None:
+        self.close()
+        self._last_line_seconds = self._windows.measured_seconds
+        figures = [units.duration(epoch["seconds"]), units.rate(epoch["samples"] / epoch["seconds"])]
+        figures.append(f"loss {epoch['loss']:.3f}")
+        accuracies = {"accuracy": epoch["accuracy"], "test accuracy": (epoch.get("test") or {}).get("accuracy")}
+        figures += [f"{name} {value:.2%}" for name, value in accuracies.items() if value is not None]
+        self.say(f"Epoch {self._state.epoch}/{self._state.max_epochs}: {', '.join(figures)}{self._caveats}")
+
+    def show_end(self) -> None:
+        self.close()
+        if self._log_every and (remaining := self._windows.latest.last_iteration - self._logged_steps):
+            self._log_steps(remaining)
+
+    def close(self) -> None:
+        """Ends the bar of this epoch."""
+        self._display.fire_event(Events.EPOCH_COMPLETED)
+
+    def _seconds_left(self) -> float:
+        steps_left = (self._state.max_epochs or 0) * (self._state.epoch_length or 0) - self._state.iteration
+        seconds = steps_left * self._windows.measured_seconds / len(self._windows.steps)
         if self._max_time is not None:
             seconds = min(seconds, self._max_time - self._windows.measured_seconds)
         return max(seconds, 0.0)
 
-    def _figures(self, engine: Engine) -> dict[str, str]:
+    def _figures(self) -> dict[str, str]:
         window = self._windows.latest
         return {
             "loss": f"{window.loss:.3f}",
             "speed": units.rate(window.samples / window.seconds),
-            "ETA": units.rough_duration(self._seconds_left(engine)) + self._caveats,
+            "ETA": units.rough_duration(self._seconds_left()) + self._caveats,
         }
 
-    def _forecast(self, engine: Engine) -> None:
+    def _forecast(self) -> None:
         if self._has_forecast or self._windows.measured_seconds < WINDOW_SECONDS:
             return
         self._has_forecast = True
-        if (seconds := self._seconds_left(engine)) >= LONG_RUN_SECONDS:
+        if (seconds := self._seconds_left()) >= LONG_RUN_SECONDS:
             self.say(
                 f"Training will take about {units.rough_duration(seconds)}. "
                 "To shorten it, use --max_epochs N, --epoch_length STEPS or --max_time SECONDS."
             )
 
-    def _say_step(self, engine: Engine) -> None:
-        state = engine.state
+    def _say_step(self) -> None:
+        state = self._state
         step = state.iteration % (state.epoch_length or 1)
         if step and self._windows.measured_seconds - self._last_line_seconds >= PLAIN_LINE_SECONDS:
             self._last_line_seconds = self._windows.measured_seconds
-            figures = "loss {loss}, {speed}, ETA {ETA}".format_map(self._figures(engine))
+            figures = "loss {loss}, {speed}, ETA {ETA}".format_map(self._figures())
             self.say(f"Epoch {state.epoch}/{state.max_epochs}, step {step}/{state.epoch_length}: {figures}")
 
     def _log_steps(self, length: int) -> None:
@@ -112,23 +116,6 @@ class Progress:
                 f"Steps {start + 1}-{self._logged_steps}: {units.duration(steps.seconds / length)} a step, "
                 f"{units.rate(steps.samples / steps.seconds)}, loss {steps.loss:.3f}{self._caveats}"
             )
-
-    def _log_last_steps(self) -> None:
-        if remaining := self._windows.latest.last_iteration - self._logged_steps:
-            self._log_steps(remaining)
-
-    def _say_epoch(self, engine: Engine) -> None:
-        self._last_line_seconds = self._windows.measured_seconds
-        epoch = self._history.epochs[-1]
-        figures = [
-            units.duration(epoch["seconds"]),
-            units.rate(epoch["samples"] / epoch["seconds"]),
-            f"loss {epoch['loss']:.3f}",
-            f"accuracy {epoch['accuracy']:.2%}",
-        ]
-        if "test" in epoch:
-            figures.append(f"test accuracy {epoch['test']['accuracy']:.2%}")
-        self.say(f"Epoch {engine.state.epoch}/{engine.state.max_epochs}: {', '.join(figures)}{self._caveats}")
 
 
 def _is_watched() -> bool:

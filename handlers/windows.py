@@ -1,20 +1,20 @@
 """Log windows: the only moments within an epoch at which the host waits for the device and the other ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from ignite.engine import Engine, EventEnum, Events
+from ignite.engine import Engine, Events
+from torch import Tensor
 
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import EpochTimer
+from ignite_bench.results.builder import Step, epoch_of
+from ignite_bench.results.records import Epoch
 
 WINDOW_SECONDS = 1.0
-
-
-class WindowEvents(EventEnum):
-    WINDOW_COMPLETED = "window_completed"
 
 
 @dataclass(frozen=True)
@@ -29,45 +29,46 @@ class Steps:
 
 
 class LogWindows:
-    """Leaves each step's loss on the device, and reads them about once a second and at the end of an epoch.
+    """Times an Engine, leaves each step's loss on the device, and reads them about once a second and at an epoch's end.
 
-    It then fires WINDOW_COMPLETED, off the clock. Attach it after `timer`, to an Engine whose output is a
-    mapping with the tensors "loss" and "y". Every rank ends up with the same figures: the mean loss, the sum of the
-    samples, and the times of the rank that was slowest in that window.
+    The Engine's output is a mapping with the tensor "loss". Every rank ends up with the same figures: the mean loss,
+    the sum of the samples, and the times of the rank that was slowest in that window.
     """
 
-    def __init__(self, timer: EpochTimer) -> None:
-        self._timer = timer
-        self._unread_losses: list[torch.Tensor] = []
+    def __init__(
+        self,
+        device: torch.device,
+        count: Callable[[Any], int],
+        hits: Callable[[Any], Tensor] | None = None,
+        loader_wait: Callable[[], float] = lambda: 0.0,
+    ) -> None:
+        """`count` takes a batch. `hits` takes the output, and says which samples were predicted rightly.
+
+        `loader_wait` gives a running total of the seconds that the host has waited for batches.
+        """
+        self._timer = EpochTimer(device, self._note_samples)
+        self._count, self._hits_of, self._loader_wait = count, hits, loader_wait
+        self._unread_losses: list[Tensor] = []
+        self._unread_hits: list[Tensor] = []
         self._unread_samples: list[int] = []
         self._window_steps = 1
-        self._step_samples: list[int] = []
-        self.step_losses: list[float] = []
-        self.step_seconds: list[float] = []
+        self._steps_in_closed_epochs = 0
+        self.steps: list[Step] = []
         self.measured_seconds = 0.0
-        self.backlog_seconds: float | None = None  # when the latest window closed, on the rank with the least
         self.latest = Steps(last_iteration=0, steps=0, seconds=0.0, samples=0, loss=0.0)
 
-    def attach(self, engine: Engine) -> "LogWindows":
-        engine.register_events(*WindowEvents)
-        # Ranks start each stretch together, or one's work off the clock would be on the clock of those who wait.
-        engine.add_event_handler(Events.EPOCH_STARTED, barrier)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
+    def attach(self, engine: Engine, after_window: Callable[[], None] = lambda: None) -> "LogWindows":
+        """`after_window` runs off the clock."""
+        self._timer.attach(engine)
+        engine.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect, after_window)
         return self
 
-    def continue_after(self, steps: Sequence[tuple[float, int, float]]) -> None:
-        """Take over an earlier process's steps, each as seconds, samples and loss."""
-        self.step_seconds, self._step_samples, self.step_losses = map(list, zip(*steps, strict=True))
+    def continue_after(self, steps: Sequence[Step]) -> None:
+        """Take over the whole epochs of an earlier process."""
+        self.steps, self._steps_in_closed_epochs = list(steps), len(steps)
         self.latest = self.between(0, len(steps))
         self.measured_seconds = self.latest.seconds
-
-    def latest_steps(self) -> list[tuple[float, int, float]]:
-        latest = slice(-self.latest.steps, None)
-        return list(zip(self.step_seconds[latest], self._step_samples[latest], self.step_losses[latest], strict=True))
-
-    @property
-    def mean_step_seconds(self) -> float:
-        return self.measured_seconds / len(self.step_losses)
 
     @property
     def has_diverged(self) -> bool:
@@ -75,38 +76,59 @@ class LogWindows:
 
     def between(self, start: int, end: int) -> Steps:
         """The steps after iteration `start`, up to and including `end`."""
-        seconds, samples = sum(self.step_seconds[start:end]), sum(self._step_samples[start:end])
-        return Steps(end, end - start, seconds, samples, sum(self.step_losses[start:end]) / (end - start))
+        seconds, samples, losses = map(sum, zip(*self.steps[start:end], strict=True))
+        return Steps(end, end - start, seconds, samples, losses / (end - start))
 
-    def _collect(self, engine: Engine) -> None:
+    def close_epoch(self, epoch_length: int) -> Epoch | None:
+        """The steps since the last call, whether or not they finish an epoch. None if there are none."""
+        steps, self._steps_in_closed_epochs = self.steps[self._steps_in_closed_epochs :], len(self.steps)
+        if not steps:
+            return None
+        accuracy = self._hits / sum(samples for _, samples, _ in steps) if self._hits_of else None
+        epoch = epoch_of(steps, len(steps) == epoch_length, accuracy)
+        if self._backlogs:
+            epoch |= {"backlog_seconds": self._backlogs, "loader_wait_seconds": self._waited}
+        return epoch
+
+    def _start_epoch(self) -> None:
+        self._hits, self._waited, self._waited_before = 0, 0.0, self._loader_wait()
+        self._backlogs: list[float] = []
+
+    def _note_samples(self, batch: Any) -> int:
+        self._unread_samples.append(self._count(batch))
+        return self._unread_samples[-1]
+
+    def _collect(self, engine: Engine, after_window: Callable[[], None]) -> None:
         output, epoch_length = engine.state.output, engine.state.epoch_length
         assert isinstance(output, dict)
         self._unread_losses.append(output["loss"])
-        self._unread_samples.append(output["y"].shape[0])
+        if self._hits_of:
+            self._unread_hits.append(self._hits_of(output))
         ends_epoch = epoch_length is not None and engine.state.iteration % epoch_length == 0
         if ends_epoch or len(self._unread_losses) >= self._window_steps:
             with self._timer.paused():
                 self._close_window()
-                engine.fire_event(WindowEvents.WINDOW_COMPLETED)
-                barrier()
+                after_window()
+                barrier()  # or one rank's work off the clock would be on the clock of those who wait
 
     def _close_window(self) -> None:
-        start = len(self.step_losses)
-        own_seconds = self._timer.step_seconds[-len(self._unread_losses) :]
         own = (
-            torch.stack(self._unread_losses).tolist(),
+            self._timer.step_seconds[-len(self._unread_losses) :],
             self._unread_samples,
-            own_seconds,
+            torch.stack(self._unread_losses).tolist(),
+            int(torch.cat(self._unread_hits).sum()) if self._unread_hits else 0,
             self._timer.backlog_seconds,
+            self._loader_wait() - self._waited_before,
         )
-        losses, samples, seconds, backlogs = zip(*from_all_ranks(own), strict=True)
-        # The others' GPUs wait for a rank whose host is too slow, which looks like a backlog to them.
-        self.backlog_seconds = None if None in backlogs else min(backlogs)
-        self._unread_losses, self._unread_samples = [], []
-        self.step_losses += [sum(step) / len(step) for step in zip(*losses, strict=True)]
-        self._step_samples += map(sum, zip(*samples, strict=True))
-        self.step_seconds += max(seconds, key=sum)
-        self.latest = self.between(start, len(self.step_losses))
+        self._unread_losses, self._unread_hits, self._unread_samples = [], [], []
+        seconds, samples, losses, hits, backlogs, waits = zip(*from_all_ranks(own), strict=True)
+        self._hits, self._waited = self._hits + sum(hits), max(waits)
+        if None not in backlogs:
+            # The least: the others' GPUs wait for a rank whose host is too slow, which looks like a backlog to them.
+            self._backlogs.append(min(backlogs))
+        start, mean_losses = len(self.steps), (sum(step) / len(step) for step in zip(*losses, strict=True))
+        self.steps += zip(max(seconds, key=sum), map(sum, zip(*samples, strict=True)), mean_losses, strict=True)
+        self.latest = self.between(start, len(self.steps))
         self.measured_seconds += self.latest.seconds
         # Counted in steps: the host runs ahead of the device, so its own clock cannot tell when a second is up.
         self._window_steps = max(1, round(WINDOW_SECONDS * self.latest.steps / self.latest.seconds))

@@ -1,9 +1,7 @@
 """Benchmarks the training of image classifiers. Importing it does not import torch."""
 
 from ignite_bench.api import attach, compare, report, run, sweep
-from ignite_bench.comparison.comparison import Comparison
-from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import (
+from ignite_bench.common.errors import (
     BenchError,
     CheckpointError,
     ConfigError,
@@ -13,8 +11,10 @@ from ignite_bench.records.errors import (
     ResultFileError,
     RunError,
 )
-from ignite_bench.records.result import RunResult, load
-from ignite_bench.records.version import VERSION
+from ignite_bench.common.version import VERSION
+from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.options.config import RunConfig
+from ignite_bench.results.result import RunResult, load
 
 __version__ = VERSION
 __all__ = [

@@ -1,26 +1,27 @@
 """The Python entry points. None imports torch until it is needed."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ignite_bench.analysis.summary import format_summary
+from ignite_bench.common.display import Displayable
+from ignite_bench.common.errors import Interrupted
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import Source, gather
-from ignite_bench.records.config import RunConfig
-from ignite_bench.records.console import show
-from ignite_bench.records.errors import Interrupted, RunError
-from ignite_bench.records.result import RunResult
+from ignite_bench.experiments.sweeps.plan import Sweep
+from ignite_bench.options.config import RunConfig
+from ignite_bench.reports import notebook
 from ignite_bench.reports.writing import write_report
-from ignite_bench.sweeps.plan import Sweep
+from ignite_bench.results.result import RunResult
 
 if TYPE_CHECKING:
     from ignite.engine import Engine
 
-    from ignite_bench.recorder import Recorder
+    from ignite_bench.runner.recorder import Recorder
+
+Displayable._views = notebook
 
 
 def run(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> RunResult:
@@ -31,7 +32,9 @@ def run(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> R
     """
     config = RunConfig.from_options({"dataset_path": dataset_path, **options})
     with _plain_interrupt():
-        return carry_out(config, print_summary=not config.quiet)
+        from ignite_bench.launch.single import run_and_report
+
+        return run_and_report(config, print_summary=not config.quiet)
 
 
 def sweep(dataset_path: object = None, **options: Any) -> Comparison:
@@ -39,7 +42,7 @@ def sweep(dataset_path: object = None, **options: Any) -> Comparison:
 
     Results are kept only if `output` names a folder. A run that fails keeps its row, and raises nothing.
     """
-    from ignite_bench.sweeps.running import run_sweep
+    from ignite_bench.experiments.sweeps.running import run_sweep
 
     with _plain_interrupt():
         return run_sweep(Sweep.from_options({"dataset_path": dataset_path, **options}))
@@ -60,7 +63,7 @@ def report(*results: Source, output: str | os.PathLike[str], overwrite: bool = F
 
 def attach(
     engine: "Engine",
-    device: object,
+    device: object = None,
     *,
     model: str | None = None,
     precision: str | None = None,
@@ -69,45 +72,20 @@ def attach(
 ) -> "Recorder":
     """Time your own Engine. After its run, the answer's `result()` gives a RunResult.
 
+    `device` is the one that it trains on; by default, the GPU if there is one.
     `model` and `precision` only label the result. The first `warmup_steps` steps train as usual but are left out of
     the figures. `batch_size` counts the samples in a batch; by default, the length of its first tensor.
     """
-    from ignite_bench.recorder import Recorder
+    from ignite_bench.runner.recorder import Recorder
 
     config = RunConfig.from_options({"device": device, "warmup_steps": warmup_steps})
     labels = {"model": str(model) if model else None, "precision": str(precision) if precision else None}
     return Recorder(engine, config, labels, batch_size)
 
 
-def carry_out(asked: RunConfig, print_summary: bool, default_output: Path | None = None) -> RunResult:
-    from ignite_bench.apex_install import check_apex
-    from ignite_bench.launch.outcome import run_to_the_end
-    from ignite_bench.launch.placement import place
-
-    if asked.uses_apex:
-        check_apex(asked)
-    config, placement = place(asked)
-    reports = placement is None or placement.has_rank_0
-    config = config.with_defaults({"output": default_output})
-    output = Path(config.output).expanduser() if config.output and reports else None
-    outcome = run_to_the_end(config, placement, output, asked.given_options(), sweep=None)
-    if outcome.result and outcome.result.environment and print_summary and reports:
-        summary = format_summary(outcome.result)
-        if not show(summary, sys.stdout) and outcome.result.path is None:
-            show(summary, sys.stderr)
-    if outcome.error and outcome.saving_error:
-        show(f"Error: {outcome.saving_error}", sys.stderr)
-    if outcome.error:
-        raise outcome.error
-    if outcome.saving_error:
-        raise RunError(str(outcome.saving_error), outcome.result) from outcome.saving_error
-    assert outcome.result
-    return outcome.result
-
-
 @contextmanager
 def _plain_interrupt() -> Iterator[None]:
-    """For a subclass, Python would exit 1 instead of dying of the signal, and a shell's loop would go on."""
+    """Re-raise as a plain KeyboardInterrupt, so that the process dies of SIGINT and a calling shell loop stops."""
     try:
         yield
     except KeyboardInterrupt as stop:

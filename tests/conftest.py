@@ -12,7 +12,7 @@ from support import ROOT, write_cifar
 from torchvision import datasets
 
 import ignite_bench
-from ignite_bench.engines import arithmetic
+from ignite_bench.training import arithmetic
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

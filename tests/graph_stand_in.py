@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ignite_bench import cuda_graphs
+from ignite_bench.machine import cuda_graphs
 
 HOST_READ = "called a synchronizing CUDA operation"
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 import ignite.distributed as idist
 import pytest
 
-from ignite_bench.spawning import main_module_hidden
+from ignite_bench.common.spawning import main_module_hidden
 
 
 @contextmanager

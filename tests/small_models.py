@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from ignite_bench.engines.flops import FlopCounter
-from ignite_bench.engines.warmup import SOLO_STEPS
+from ignite_bench.training.flops import FlopCounter
+from ignite_bench.training.warmup import SOLO_STEPS
 
 
 def tiny(num_classes):

@@ -13,9 +13,15 @@ import torch
 from PIL import Image
 
 from ignite_bench import RunConfig
-from ignite_bench.data.loaders import Loaders
-from ignite_bench.data.sources import open_dataset
-from ignite_bench.resolution import resolve_for_data, resolve_for_device
+from ignite_bench.machine.cores import RankShare, usable_cores
+from ignite_bench.results.builder import ResultBuilder
+from ignite_bench.runner.resolution import resolve
+from ignite_bench.runner.run import run_rank
+from ignite_bench.training.learner import build_learner
+from ignite_bench.training.speed_ups import speed_up
+from ignite_bench.workloads.choosing import fetch_workload
+from ignite_bench.workloads.vision.datasets.opening import open_dataset
+from ignite_bench.workloads.vision.objective import Classification
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
@@ -56,19 +62,38 @@ def command(*arguments, python=(sys.executable,), **options):
 
 
 def resolved(device=CPU, world_size=1, **options):
-    """The config and the dataset, as a run would see them."""
-    config = resolve_for_device(RunConfig(quiet=True, **options), device, world_size)
-    data = open_dataset(config, device)
-    return resolve_for_data(config, data, device), data
+    """The settings and the workload, as a run would see them."""
+    return resolve(RunConfig(quiet=True, **options), RankShare(device, usable_cores(), world_size))
 
 
 def read(path, **options):
-    return open_dataset(RunConfig(dataset_path=path, **options), CPU)
+    config = RunConfig(dataset_path=path, **options)
+    fetch_workload(config)
+    return open_dataset(config, CPU)
 
 
 def loaders_for(device=CPU, rank=0, **options):
-    config, data = resolved(device, **options)
-    return Loaders(data, config, device, rank)
+    settings, workload = resolved(device, **options)
+    return workload.open_feed(settings, device, rank)
+
+
+def model_for(settings, workload):
+    """On the CPU, with its speed-ups."""
+    speed_up(model := workload.build_model(settings), workload, settings, RunConfig())
+    return model
+
+
+def learner_for(model, settings, device=CPU, **options):
+    return build_learner(model, Classification(settings.num_classes), settings, device, **options)
+
+
+def run_here(**options):
+    """One rank's run, with no launcher around it."""
+    return run_rank(RunConfig(**options), ResultBuilder())
+
+
+def texts(notices):
+    return [each["text"] for each in notices]
 
 
 def epoch_of(loader, epoch):

@@ -17,7 +17,7 @@ from support import read, write_cifar, write_photos
 from ignite_bench import BenchError, ConfigError, DataError, ResultFileError, compare, load
 from ignite_bench.cli.commands import COMMANDS
 from ignite_bench.cli.main import parse
-from ignite_bench.records.config import OPTIONS
+from ignite_bench.options.config import OPTIONS
 from ignite_bench.reports import html, markdown, writing
 
 FLAGS = [f"--{name}" for name in {**OPTIONS, **{n: 0 for c in COMMANDS.values() for n in c.own_options}}]
@@ -38,7 +38,7 @@ def edited(content, edits, reach=None):
 @given(st.sampled_from(list(COMMANDS)), st.lists(st.sampled_from(FLAGS + 4 * VALUES) | st.text(max_size=4), max_size=5))
 def test_the_argument_parser(command, words):
     with suppress(ConfigError):
-        assert callable(parse([command, *words]).carry_out)
+        assert callable(parse([command, *words]).execute)
 
 
 @pytest.fixture(scope="module")

@@ -10,15 +10,13 @@ import torch
 import torchvision
 from ignite.engine import Engine
 from small_models import tiny
-from support import command, epoch_of, loaders_for, resolved, write_photos
+from support import command, epoch_of, learner_for, loaders_for, model_for, resolved, write_photos
 
 from ignite_bench import OutOfMemory, load
-from ignite_bench.apex_install import ApexState, apex_state, has_cuda_extensions
 from ignite_bench.cli.main import main
-from ignite_bench.engines.learner import build_learner
 from ignite_bench.handlers import EpochTimer
-from ignite_bench.models.build import build_model
-from ignite_bench.records.precisions import PRECISIONS
+from ignite_bench.machine.apex_install import ApexState, apex_state, has_cuda_extensions
+from ignite_bench.options.precisions import PRECISIONS
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -56,9 +54,8 @@ def test_batches_equal_the_cpus(stock, tiny_cifar):
 @pytest.mark.parametrize("precision", ["fp32", "amp-fp16", "amp-o2"])
 def test_a_tuned_step_never_waits_for_the_device(precision, tiny_cifar):
     options = {"dataset_path": tiny_cifar, "model": "resnet18", "batch_size": 8, "precision": precision}
-    config, _ = resolved(CUDA, **options)
-    model = build_model(config, CUDA)
-    step = build_learner(model, config, CUDA).step
+    config, workload = resolved(CUDA, **options)
+    step = learner_for(model_for(config, workload), config, CUDA).step
     batches = iter(loaders_for(CUDA, **options).train)
     step(None, next(batches))
     torch.cuda.set_sync_debug_mode("error")

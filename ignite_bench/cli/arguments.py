@@ -5,13 +5,16 @@ takes `--flag false` for true, and drops what follows `--`.
 """
 
 import re
+import sys
 from collections import deque
 from collections.abc import Sequence
 
 from ignite_bench.cli.commands import COMMANDS, MANY
-from ignite_bench.records.config import OPTIONS, Option, find_option
-from ignite_bench.records.errors import ConfigError, did_you_mean
-from ignite_bench.records.kinds import Switch
+from ignite_bench.common.console import show
+from ignite_bench.common.errors import ConfigError, did_you_mean
+from ignite_bench.options.config import OPTIONS
+from ignite_bench.options.kinds import Switch
+from ignite_bench.options.option import Option, find_option
 
 
 def for_fire(arguments: Sequence[str]) -> list[str]:
@@ -20,20 +23,31 @@ def for_fire(arguments: Sequence[str]) -> list[str]:
     words = deque(rest)
     named: dict[str, str] = {}
     unnamed: list[str] = []
+    switches_with_a_word: list[str] = []
     while words:
         word = words.popleft()
         if word == "--":
             unnamed += words
             break
         if _is_flag(word):
-            name, value = _read_flag(word, words, OPTIONS | dict(COMMANDS[command].own_options))
+            known, words_before = OPTIONS | dict(COMMANDS[command].own_options), len(words)
+            name, value = _read_flag(word, words, known)
             named[name] = value
+            if isinstance(known[name].kind, Switch) and len(words) < words_before and len(unnamed) == 2:
+                switches_with_a_word.append(name)
         else:
             unnamed.append(word)
 
     positionals = COMMANDS[command].positionals
     if positionals == (MANY,):
         return [command, *map(repr, unnamed), *_flags(named)]
+    lacks_only_epochs = positionals[len(unnamed) :] == ("max_epochs",) and "max_epochs" not in named
+    if lacks_only_epochs and [named[name] for name in switches_with_a_word] == ["1"]:
+        flag = f"--{switches_with_a_word[0]}"
+        show(
+            f"Warning: The 1 after {flag} is read as MAX_EPOCHS. To give it to the switch, write {flag}=1.", sys.stderr
+        )
+        unnamed.append("1")
     if len(unnamed) > len(positionals):
         raise ConfigError(
             f"Unexpected argument {unnamed[len(positionals)]!r}: {command} takes only "

@@ -1,15 +1,16 @@
-"""The commands that Fire calls. They only build a request; `main` carries it out once Fire has finished."""
+"""The commands that Fire calls. They only build a request; `main` executes it once Fire has finished."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ignite_bench.cli.requests import Compare, Examination, Report, Request, Run, RunSweep
+from ignite_bench.common.errors import ConfigError
 from ignite_bench.comparison.comparison import FAIL_IF_SLOWER
-from ignite_bench.records.config import OPTIONS, Option, RunConfig, parse_option
-from ignite_bench.records.errors import ConfigError
-from ignite_bench.records.kinds import Choice, Switch, Text
-from ignite_bench.sweeps import plan
+from ignite_bench.experiments.sweeps import plan
+from ignite_bench.options.config import OPTIONS, RunConfig, options_with
+from ignite_bench.options.kinds import Choice, Switch, Text
+from ignite_bench.options.option import Option, Trait, parse_option
 
 MANY = "results..."  # stands for any number of positional arguments
 
@@ -44,14 +45,9 @@ class ApexCommand(Command):
 
 
 class DoctorCommand(Command):
-    OTHER_OPTIONS = (
-        *("dataset_path", "dataset", "threads", "device", "backend", "nproc_per_node", "nnodes", "node_rank"),
-        *("master_addr", "master_port", "timeout", "debug"),
-    )
-
     def request(self, **options: str) -> Examination:
         deep = bool(parse_option("deep", self.own_options["deep"], options.pop("deep", "false")))
-        for name in options.keys() & OPTIONS.keys() - set(self.OTHER_OPTIONS):
+        for name in options.keys() & OPTIONS.keys() - set(options_with(Trait.FOR_DOCTOR)):
             raise ConfigError(f"doctor trains nothing, so --{name} has no effect. Leave it out.")
         if deep and "dataset_path" not in options:
             raise ConfigError("--deep decodes a dataset's images. Give its path.")
@@ -94,7 +90,7 @@ COMMANDS = {
         "one run with NVIDIA Apex",
         _LENGTH_BY_POSITION,
         "apex",
-        {"opt": Option("apex", Choice(("o0", "o1", "o2", "o3")), "Apex's level, in either case. Default: O1.")},
+        {"opt": Option(Choice(("o0", "o1", "o2", "o3")), "Apex's level, in either case. Default: O1.")},
     ),
     "run": Command("one run at --precision, else at the recipe's", ("dataset_path",)),
     "sweep": SweepCommand(
@@ -111,13 +107,13 @@ COMMANDS = {
         "the same as a file, with charts in HTML",
         (MANY,),
         own_options={
-            "output": Option("report", Text("PATH"), "The file: .html, .md or .csv."),
-            "overwrite": Option("report", Switch(), "Replace it if it exists."),
+            "output": Option(Text("PATH"), "The file: .html, .md or .csv."),
+            "overwrite": Option(Switch(), "Replace it if it exists."),
         },
     ),
     "doctor": DoctorCommand(
         "what this machine and this dataset can run; with --backend, a test of each device and of their links",
         ("dataset_path",),
-        own_options={"deep": Option("doctor", Switch(), "Decode every image of the dataset.")},
+        own_options={"deep": Option(Switch(), "Decode every image of the dataset.")},
     ),
 }

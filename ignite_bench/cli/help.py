@@ -1,11 +1,13 @@
 """The help text, derived from the tables of commands and options."""
 
 import textwrap
-from itertools import groupby
+from dataclasses import fields
 
 from ignite_bench.cli.commands import COMMANDS, MANY
-from ignite_bench.records.config import OPTIONS
-from ignite_bench.records.recipes import DEFAULT_RECIPE, RECIPES
+from ignite_bench.options.command_line import as_typed
+from ignite_bench.options.config import OPTIONS
+from ignite_bench.options.declarations import GROUPS
+from ignite_bench.options.recipes import DEFAULT_RECIPE, RECIPES
 
 WIDTH = 100
 INDENT = " " * 26
@@ -30,15 +32,18 @@ def help_text() -> str:
         lines += _entry(f"{name} {usage}", command.help)
         for flag, option in command.own_options.items():
             lines += _entry(f"  --{flag} {option.kind.placeholder}", option.help)
-    recipe_defaults = RECIPES[DEFAULT_RECIPE].defaults
-    for group, options in groupby(OPTIONS.items(), key=lambda item: item[1].group):
-        lines += ["", f"{group.capitalize()}:"]
-        for name, option in options:
-            default = (
-                f" Default: the recipe's ({str(recipe_defaults[name]).lower()})." if name in recipe_defaults else ""
+    for title, group in GROUPS.items():
+        lines += ["", f"{title.capitalize()}:"]
+        for declared in fields(group):
+            lines += _entry(
+                f"--{declared.name} {OPTIONS[declared.name].kind.placeholder}", explanation_of(declared.name)
             )
-            lines += _entry(f"--{name} {option.kind.placeholder}", option.help + default)
     return "\n".join([*lines, "", CLOSING])
+
+
+def explanation_of(name: str) -> str:
+    defaults = RECIPES[DEFAULT_RECIPE].defaults
+    return OPTIONS[name].help + (f" Default: the recipe's ({as_typed(defaults[name])})." if name in defaults else "")
 
 
 def _entry(term: str, explanation: str) -> list[str]:

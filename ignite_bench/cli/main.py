@@ -10,10 +10,10 @@ from ignite_bench.cli.arguments import for_fire
 from ignite_bench.cli.commands import COMMANDS
 from ignite_bench.cli.help import help_text
 from ignite_bench.cli.requests import Request
-from ignite_bench.records.console import drop_unwritten, show
-from ignite_bench.records.errors import BenchError, Interrupted
-from ignite_bench.records.version import VERSION
-from ignite_bench.signals import StopSignals, second_ctrl_c_exits
+from ignite_bench.common.console import drop_unwritten, show
+from ignite_bench.common.errors import BenchError, Interrupted
+from ignite_bench.common.signals import StopSignals, second_ctrl_c_exits
+from ignite_bench.common.version import VERSION
 
 
 def parse(arguments: Sequence[str]) -> Request:
@@ -42,7 +42,7 @@ def _exit_code(arguments: Sequence[str]) -> int:
     try:
         with second_ctrl_c_exits(), StopSignals().caught():
             request = parse(arguments)
-            return request.carry_out()
+            return request.execute()
     except BenchError as error:
         if request and request.debug:
             show(traceback.format_exc().rstrip(), sys.stderr)

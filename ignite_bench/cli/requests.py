@@ -1,4 +1,4 @@
-"""What a command line can ask for. Each request carries itself out and gives the exit code."""
+"""What a command line can ask for. Executing a request gives the exit code."""
 
 import sys
 from dataclasses import dataclass
@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Protocol
 
 from ignite_bench import api
-from ignite_bench.analysis.summary import wrapped
-from ignite_bench.comparison.tables import printable
-from ignite_bench.records.config import RunConfig
-from ignite_bench.records.console import show
-from ignite_bench.records.errors import RunError
-from ignite_bench.records.files import new_result_path
-from ignite_bench.sweeps.folder import default_folder
-from ignite_bench.sweeps.plan import Sweep
+from ignite_bench.common.console import show
+from ignite_bench.common.errors import RunError
+from ignite_bench.common.files import new_result_path
+from ignite_bench.common.text import printable, wrapped
+from ignite_bench.experiments.sweeps.folder import default_folder
+from ignite_bench.experiments.sweeps.plan import Sweep
+from ignite_bench.options.config import RunConfig
 
 RUNS = Path("runs")
 
@@ -22,7 +21,7 @@ class Request(Protocol):
     @property
     def debug(self) -> bool: ...
 
-    def carry_out(self) -> int: ...
+    def execute(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,10 @@ class Run:
     def debug(self) -> bool:
         return self.config.debug
 
-    def carry_out(self) -> int:
-        api.carry_out(self.config, print_summary=True, default_output=new_result_path(RUNS))
+    def execute(self) -> int:
+        from ignite_bench.launch.single import run_and_report  # late, as it imports torch
+
+        run_and_report(self.config, print_summary=True, default_output=new_result_path(RUNS))
         return 0
 
 
@@ -42,8 +43,8 @@ class Run:
 class Examination(Run):
     deep: bool
 
-    def carry_out(self) -> int:
-        from ignite_bench.doctor.examination import examine  # late, as it imports torch
+    def execute(self) -> int:
+        from ignite_bench.experiments.doctor.examination import examine  # late, as it imports torch
 
         return examine(self.config, self.deep)
 
@@ -56,8 +57,8 @@ class RunSweep:
     def debug(self) -> bool:
         return self.sweep.shared.debug
 
-    def carry_out(self) -> int:
-        from ignite_bench.sweeps.running import run_sweep  # late, as it imports torch
+    def execute(self) -> int:
+        from ignite_bench.experiments.sweeps.running import run_sweep  # late, as it imports torch
 
         comparison = run_sweep(self.sweep, None if self.sweep.shared.output else default_folder(self.sweep, RUNS))
         show(str(comparison), sys.stdout)
@@ -71,7 +72,7 @@ class Compare:
     fail_if_slower: float | None = None
     debug: bool = False
 
-    def carry_out(self) -> int:
+    def execute(self) -> int:
         comparison = api.compare(*self.results)
         check = None if self.fail_if_slower is None else comparison.check(self.fail_if_slower)
         show(str(comparison), sys.stdout)
@@ -88,6 +89,6 @@ class Report:
     overwrite: bool = False
     debug: bool = False
 
-    def carry_out(self) -> int:
+    def execute(self) -> int:
         show(str(api.report(*self.results, output=self.output, overwrite=self.overwrite)), sys.stdout)
         return 0

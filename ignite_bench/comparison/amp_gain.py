@@ -6,11 +6,12 @@ from itertools import product
 from ignite_bench.comparison.intervals import ratio
 from ignite_bench.comparison.rows import Row
 from ignite_bench.comparison.sides import Side
-from ignite_bench.records.precisions import PRECISIONS
-from ignite_bench.records.result import RunResult
+from ignite_bench.options.config import options_with
+from ignite_bench.options.option import Trait
+from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.results.result import RunResult
 
 LITTLE_GAIN = 1.2
-FOLLOW_THE_PRECISION = {"precision", "loss_scale", "keep_batchnorm_fp32", "emulate", "lower_convs"}
 MOST_SENTENCES = 3
 
 
@@ -34,7 +35,7 @@ def explain_little_gain(rows: Sequence[Row]) -> list[str]:
 
 def _causes(half: Side, full: Side) -> Iterator[str]:
     half_type = PRECISIONS[half.settings["precision"]].half_type
-    in_hardware = (half.typical.environment.get("devices") or [{}])[0].get("half_types")
+    in_hardware = half.device.get("half_types")
     if in_hardware is not None and half_type not in in_hardware:
         yield f"the device has no {half_type} hardware"
     elif half.is_emulated:
@@ -59,6 +60,6 @@ def _is_half(side: Side) -> bool | None:
 
 
 def _differ_only_in_precision(one: Side, other: Side) -> bool:
-    names = (one.settings.keys() | other.settings.keys()) - FOLLOW_THE_PRECISION
+    names = (one.settings.keys() | other.settings.keys()) - {"precision", *options_with(Trait.FOLLOWS_PRECISION)}
     same_settings = all(one.settings.get(name) == other.settings.get(name) for name in names)
     return same_settings and one.machine["hardware"] == other.machine["hardware"]

@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from ignite_bench.analysis import units
-from ignite_bench.analysis.summary import wrapped
+from ignite_bench.common import units
+from ignite_bench.common.display import Displayable
+from ignite_bench.common.text import printable, wrapped
 from ignite_bench.comparison import tables
 from ignite_bench.comparison.fairness import find_warnings
 from ignite_bench.comparison.gate import Check, check_not_slower
 from ignite_bench.comparison.rows import make_rows
 from ignite_bench.comparison.sides import Side
-from ignite_bench.comparison.tables import Table, printable
+from ignite_bench.comparison.tables import Table
 from ignite_bench.comparison.verdict import fastest, unfinished_aside, verdict
-from ignite_bench.records.config import Option, parse_option
-from ignite_bench.records.display import Displayable
-from ignite_bench.records.kinds import Number
-from ignite_bench.records.result import Record, RunResult
+from ignite_bench.options.kinds import Number
+from ignite_bench.options.option import Option, parse_option
+from ignite_bench.results.records import Record
+from ignite_bench.results.result import RunResult
 
 FAIL_IF_SLOWER = Option(
-    "compare", Number(below=100), "Exit 3 if the second is over X percent slower, and 4 if that cannot be told."
+    Number(below=100), "Exit 3 if the second is over X percent slower, and 4 if that cannot be told."
 )
 
 
@@ -53,9 +54,7 @@ class Comparison(Displayable):
 
     def check(self, fail_if_slower: float) -> Check:
         """As on the command line: the answer's `exit_code` is 0, 3 or 4, and its `reasons` say why."""
-        percent = parse_option("fail_if_slower", FAIL_IF_SLOWER, fail_if_slower)
-        assert isinstance(percent, float)
-        return check_not_slower(self.rows, percent)
+        return check_not_slower(self.rows, parse_option("fail_if_slower", FAIL_IF_SLOWER, fail_if_slower))
 
     def title(self) -> str:
         """What all rows have in common."""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ignite_bench.comparison.sides import Side
-from ignite_bench.records.command_line import as_typed
-from ignite_bench.records.result import Record
+from ignite_bench.options.command_line import as_typed
+from ignite_bench.results.records import Record
 
 # Most of the other options follow from these.
 TELLING = ("model", "precision", "stock", "recipe", "dataset", "ranks", "batch_size", "hardware", "torch", "driver")

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from ignite_bench.comparison.intervals import spread
 from ignite_bench.comparison.scaling import Scaling, shares_cores
 from ignite_bench.comparison.sides import CUT_SHORT, Side, baseline_of
-from ignite_bench.records.precisions import PRECISIONS
-from ignite_bench.records.result import RunResult
+from ignite_bench.options.config import options_with
+from ignite_bench.options.option import Trait
+from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.results.result import RunResult
 
 NOISY = 0.05  # standard deviation between repeats
 NOISY_STEPS = 0.25  # interquartile range over the median
@@ -17,16 +19,11 @@ SHORT_STEPS = 5
 FEWEST_STEPS_FOR_A_TREND = 12
 MOST_ROWS_NAMED = 8
 
-WORKLOAD = {
-    "data": "other data",
-    "model": "another model",
-    "parameters": "another number of parameters",
-    "image_size": "another image size",
-    "num_classes": "another number of classes",
-    "recipe": "another recipe",
-    "batch_size": "another batch size",
+# The facts that make other work, and their words.
+WORKLOAD = {"data": "other data", "parameters": "another number of parameters"} | {
+    name: "another " + name.replace("num_", "number of ").replace("_", " ") for name in options_with(Trait.WORK)
 }
-LENGTH = ("max_epochs", "epoch_length", "max_time")
+SAID_FOR_THE_SIDE = ("emulated", "emulated_without_hardware")  # the codes of notices
 
 
 def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[str]:
@@ -40,7 +37,9 @@ def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[s
             found += [*_unlike(side, baseline, scaling.get(side)), *_unsteady(side), *_not_repeats(side)]
             found += _emulated(side) + _sharing(side, side in scaling)
             found += [] if has_tf32_side else _flatters_amp(side, baseline)
-        found += [text for run in side.runs for text in run.warnings if " is emulated: " not in text]
+        for run in side.runs:
+            said = [each["text"] for each in run.notices or [] if each["code"] in SAID_FOR_THE_SIDE]
+            found += [text for text in run.warnings if text not in said]
         for text in dict.fromkeys(found):
             rows.setdefault(text, []).append(number)
     return [f"{row_words(numbers, len(sides))}{text}" for text, numbers in rows.items()]
@@ -78,8 +77,12 @@ def _unlike(side: Side, baseline: Side, scaling: Scaling | None) -> Iterator[str
         known = [name for name in known if name != "batch_size"]
     if unlike := [words for name, words in WORKLOAD.items() if name in known]:
         yield f"Not the same work as the baseline, so not a fair speed-up: {', '.join(unlike)}."
-    if lengths := [name for name in LENGTH if name in differs and not baseline.settings.get("own_engine")]:
+    if lengths := [
+        name for name in options_with(Trait.LENGTH) if name in differs and not baseline.settings.get("own_engine")
+    ]:
         yield f"Another length than the baseline ({', '.join(lengths)}), so epoch time or accuracy may not compare."
+    if "model_fingerprint" in known and not unlike:
+        yield "Its callable builds another model than the baseline's, or other libraries describe it otherwise."
     if "phases" in known:
         yield "--phases differs from the baseline, and it costs a little time."
 

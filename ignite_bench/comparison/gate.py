@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ignite_bench.common.errors import ConfigError
 from ignite_bench.comparison.intervals import MOST_REPEATS, ratio, repeats_to_exclude
 from ignite_bench.comparison.rows import Row
 from ignite_bench.comparison.verdict import caveats
-from ignite_bench.records.errors import ConfigError
 
 PASSED, SLOWER, UNDECIDED = 0, 3, 4
 

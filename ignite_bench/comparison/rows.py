@@ -8,7 +8,7 @@ from ignite_bench.comparison.differences import labels
 from ignite_bench.comparison.intervals import Estimate, difference, geometric_mean, mean, ratio
 from ignite_bench.comparison.scaling import Scaling, find_scaling
 from ignite_bench.comparison.sides import Side, baseline_of, repeat_command
-from ignite_bench.records.result import Record
+from ignite_bench.results.records import Record
 
 NO_DIFFERENCE = "no significant difference"
 

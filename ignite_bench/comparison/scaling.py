@@ -7,8 +7,10 @@ from itertools import product
 
 from ignite_bench.comparison.intervals import Estimate, ratio
 from ignite_bench.comparison.sides import Side
+from ignite_bench.options.config import options_with
+from ignite_bench.options.option import Trait
 
-FOLLOW_THE_RANKS = {"ranks", "hosts", "nproc_per_node", "nnodes", "backend", "device", "threads", "num_workers"}
+FOLLOW_THE_RANKS = {"ranks", "hosts", *options_with(Trait.SETS_RANKS | Trait.FOLLOWS_RANKS)}
 BATCHES = {"weak": "global_batch_size", "strong": "batch_size"}  # the one that changes with the ranks
 
 
@@ -50,5 +52,5 @@ def _family(side: Side, kind: str) -> object:
     same = frozenset(
         (name, value) for name, value in settings.items() if name not in FOLLOW_THE_RANKS | {BATCHES[kind]}
     )
-    chosen = tuple(side.swept.get(name) for name in ("threads", "num_workers", "device"))
+    chosen = tuple(side.swept.get(name) for name in options_with(Trait.FOLLOWS_RANKS))
     return kind, same, chosen, *(side.machine.get(name) for name in ("hardware", "driver", "torch"))

@@ -5,19 +5,19 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
+from typing import Any
 
-from ignite_bench.analysis.summary import caveats_of, hardware_words
-from ignite_bench.records.command_line import as_typed, command_line
-from ignite_bench.records.config import OPTIONS, RunConfig, only_reports
-from ignite_bench.records.kinds import FROM_PYTHON
-from ignite_bench.records.result import Record, RunResult
+from ignite_bench.options.callables import FROM_PYTHON
+from ignite_bench.options.command_line import as_typed, command_line
+from ignite_bench.options.config import OPTIONS, UNSET, options_with, without
+from ignite_bench.options.option import Trait
+from ignite_bench.results.labels import caveats_of, hardware_words
+from ignite_bench.results.records import LARGEST, Device, Record
+from ignite_bench.results.result import RunResult
 
-# Repeats may differ in these. The data is told by its fingerprint.
-INCIDENTAL = {"seed", "dataset_path", "node_rank", "master_addr", "master_port", "timeout"}
-INCIDENTAL |= {"platform", "CUDA_VISIBLE_DEVICES"}
+INCIDENTAL = {"platform", "CUDA_VISIBLE_DEVICES"}  # facts of the machine in which repeats may differ
 CUT_SHORT = ("interrupted", "running")
-_UNSET = RunConfig().to_dict()
-_BEFORE_THEY_EXISTED = {"fast_crops": False}
+_BEFORE_THEY_EXISTED = dict.fromkeys(options_with(Trait.FORMERLY_OFF), False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Side:
     @cached_property
     def timed(self) -> list[RunResult]:
         """The runs whose speed counts: those that completed, or failing that those that were cut short."""
-        with_speed = [run for run in self.runs if run.summary.get("samples_per_second")]
+        with_speed = [run for run in self.runs if (run.summary.get("samples_per_second") or 0) > 1 / LARGEST]
         completed = [run for run in with_speed if run.status == "completed"]
         return completed or [run for run in with_speed if run.status in CUT_SHORT]
 
@@ -42,7 +42,7 @@ class Side:
 
     @cached_property
     def speeds(self) -> list[float]:
-        return [run.summary["samples_per_second"] for run in self.timed]
+        return self.summaries("samples_per_second")
 
     @cached_property
     def settings(self) -> Record:
@@ -66,11 +66,14 @@ class Side:
         return self.typical.emulated
 
     @property
+    def device(self) -> Device:
+        return (self.typical.environment.get("devices") or [{"name": ""}])[0]
+
+    @property
     def has_tf32(self) -> bool:
         """Whether its GPU offers TF32. A result that does not say is judged by NVIDIA's compute capability."""
-        device = (self.typical.environment.get("devices") or [{}])[0]
-        major = str(device.get("capability")).partition(".")[0]
-        return bool(device.get("has_tf32", major.isdecimal() and len(major) < 4 and int(major) >= 8))
+        major = str(self.device.get("capability")).partition(".")[0]
+        return bool(self.device.get("has_tf32", major.isdecimal() and len(major) < 4 and int(major) >= 8))
 
     @property
     def is_completed(self) -> bool:
@@ -89,13 +92,14 @@ class Side:
 
     def has_options_of(self, other: "Side") -> bool:
         """As far as both tell, since a result of an earlier release stores fewer."""
-        untold = self.typical.config.keys() ^ other.typical.config.keys()
+        untold = (self.typical.config.keys() ^ other.typical.config.keys()) | {"model_fingerprint"}
         if None in (self.typical.parameters, other.typical.parameters):
             untold.add("parameters")
         return all(other.settings.get(name) == value for name, value in self.settings.items() if name not in untold)
 
     def summaries(self, name: str) -> list[float]:
-        return [value for run in self.timed if (value := run.summary.get(name)) is not None]
+        values: list[Any] = [run.summary.get(name) for run in self.timed]
+        return [value for value in values if value is not None]
 
     @property
     def seconds_to_accuracy(self) -> float | None:
@@ -115,10 +119,10 @@ class Side:
 
 def settings_of(run: RunResult) -> Record:
     """Every option of this release is in it, so that results of an earlier one still match."""
-    options = _UNSET | _BEFORE_THEY_EXISTED | {name: _hashable(value) for name, value in run.config.items()}
-    settings = {name: value for name, value in options.items() if name not in INCIDENTAL and not only_reports(name)}
+    options = UNSET | _BEFORE_THEY_EXISTED | {name: _hashable(value) for name, value in run.config.items()}
+    settings = without(Trait.FREE_BY_REPEAT | Trait.OUTPUT, options)
     if str(settings["model"]).startswith(FROM_PYTHON):  # many functions have the same name
-        settings["parameters"] = run.parameters
+        settings |= {"parameters": run.parameters, "model_fingerprint": run.model_fingerprint}
     return settings | {"ranks": run.world_size, "hosts": _hosts(run), "data": run.dataset.get("fingerprint")}
 
 
@@ -144,11 +148,13 @@ def repeat_command(run: RunResult, with_seed: bool = True) -> str | None:
     if run.config.get("own_engine"):
         return None
     options = _BEFORE_THEY_EXISTED | run.config if run.given_options is None else run.given_options
-    kept = {name: value for name, value in options.items() if name in OPTIONS and value is not _UNSET[name]}
+    kept = {name: value for name, value in options.items() if name in OPTIONS and value is not UNSET[name]}
     if run.ranks and not run.config.get("nproc_per_node"):  # torchrun or srun started them
         kept |= {"backend": run.config.get("backend"), "nproc_per_node": run.world_size // _hosts(run)}
         kept |= {"nnodes": _hosts(run)} if _hosts(run) > 1 else {}
-    return command_line({n: v for n, v in kept.items() if not only_reports(n) and (with_seed or n != "seed")})
+    return command_line(
+        {name: value for name, value in without(Trait.OUTPUT, kept).items() if with_seed or name != "seed"}
+    )
 
 
 def group(runs: Iterable[RunResult], source: str, argument: int, is_folder: bool) -> list[Side]:

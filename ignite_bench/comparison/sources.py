@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from ignite_bench.common.errors import ConfigError, ResultFileError
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sides import Side, group, settings_of
-from ignite_bench.records.errors import ConfigError, ResultFileError
-from ignite_bench.records.result import RunResult, load
+from ignite_bench.results.result import RunResult, load
 
 Source: TypeAlias = "RunResult | Comparison | str | os.PathLike[str] | Iterable[Source]"
 

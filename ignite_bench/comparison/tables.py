@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ignite_bench.analysis import units
+from ignite_bench.common import units
+from ignite_bench.common.text import printable
 from ignite_bench.comparison.differences import differing
 from ignite_bench.comparison.rows import NO_DIFFERENCE, Row
-from ignite_bench.records.command_line import as_typed
-from ignite_bench.records.result import Record
+from ignite_bench.options.command_line import as_typed
+from ignite_bench.results.records import Record
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,6 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     numeric: frozenset[str] = frozenset()  # the columns to align on the right
-
-
-def printable(text: object) -> str:
-    """Names come from files and users, and may hold line breaks, terminal codes or broken Unicode."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def shared_caveats(rows: Sequence[Row]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ignite_bench.analysis import units
+from ignite_bench.common import units
 from ignite_bench.comparison.amp_gain import explain_little_gain
 from ignite_bench.comparison.intervals import ratio
 from ignite_bench.comparison.rows import NO_DIFFERENCE, Row

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ignite_bench.records import errors
-from ignite_bench.records.errors import BenchError, Interrupted, RunError
+from ignite_bench.common import errors
+from ignite_bench.common.errors import BenchError, Interrupted, RunError
 
 LOST_A_PEER = re.compile(
     r"Connection (closed|reset)|Timed out|timeout|Broken pipe|remote process exited|Failed to recv|pair closure"

@@ -6,8 +6,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
-from ignite_bench.analysis.draft import Note
-from ignite_bench.records.files import scratch_file
+from ignite_bench.common.files import scratch_file
+from ignite_bench.results.builder import Change
 
 
 class Mailbox:
@@ -23,12 +23,12 @@ class Mailbox:
     def fileno(self) -> int:
         return self._file.fileno()
 
-    def notes(self) -> Iterator[Note]:
-        return (message for message in self.messages() if isinstance(message, Note))
+    def changes(self) -> Iterator[Change]:
+        return (message for message in self.messages() if isinstance(message, Change))
 
     def outcome(self) -> Any:
-        """What follows the order and the notes; None if the rank did not get that far."""
-        return next((message for message in islice(self.messages(), 1, None) if not isinstance(message, Note)), None)
+        """What follows the order and the changes; None if the rank did not get that far."""
+        return next((message for message in islice(self.messages(), 1, None) if not isinstance(message, Change)), None)
 
     def close(self) -> None:
         self._file.close()

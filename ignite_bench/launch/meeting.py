@@ -14,10 +14,10 @@ from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
+from ignite_bench.common.errors import BenchError, ConfigError, DeviceError, RunError
 from ignite_bench.launch import network
 from ignite_bench.launch.failures import Failure
 from ignite_bench.launch.placement import LOOPBACK, Placement
-from ignite_bench.records.errors import BenchError, ConfigError, DeviceError, RunError
 
 POLL_SECONDS = 0.1
 FAREWELL_SECONDS = 10

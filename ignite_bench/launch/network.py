@@ -4,7 +4,7 @@ import socket
 
 import psutil
 
-from ignite_bench.records.errors import ConfigError, DeviceError
+from ignite_bench.common.errors import ConfigError, DeviceError
 
 
 def is_loopback(address: str) -> bool:

@@ -1,19 +1,23 @@
 """Which ranks this process starts: from the options, or from the variables of torchrun or Slurm."""
 
+import math
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed
 
-from ignite_bench.agreement import physical
-from ignite_bench.devices import has_backend
-from ignite_bench.environment import usable_cores
+from ignite_bench.common.errors import ConfigError, DeviceError
 from ignite_bench.launch.slurm import Step, current_step, launcher_number
-from ignite_bench.records.command_line import command_line
-from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import ConfigError, DeviceError
-from ignite_bench.records.result import Record
+from ignite_bench.machine.cores import physical, usable_cores
+from ignite_bench.machine.devices import has_backend
+from ignite_bench.options.command_line import command_line
+from ignite_bench.options.config import RunConfig, options_with
+from ignite_bench.options.option import Trait
+from ignite_bench.results.notices import notice
+from ignite_bench.results.records import Notice, Record
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
@@ -27,6 +31,7 @@ class Placement:
     master_addr: str = LOOPBACK
     master_port: int = 0  # any free one
     under_torchrun: bool = False  # whose own store then holds master_port
+    deadline: float = math.inf  # by time.monotonic, when the ranks are stopped
 
     @property
     def has_rank_0(self) -> bool:
@@ -36,15 +41,26 @@ class Placement:
 ONE_CHILD = Placement(world_size=1, ranks=range(1))
 
 
-def place(config: RunConfig, command: str = "run") -> tuple[RunConfig, Placement | None]:
-    """The config with its backend and kind of device filled in. No placement means a run in this process."""
+def on_cpu_ranks(config: RunConfig) -> RunConfig:
+    """The nearest run that needs no GPU."""
+    precision = "fp32" if config.precision == "tf32" else config.precision
+    changes: dict[str, Any] = {"backend": "gloo", "nproc_per_node": config.nproc_per_node or 2, "precision": precision}
+    changes |= dict.fromkeys(("device", *options_with(Trait.NEEDS_GPU)))
+    return replace(config, **changes)
+
+
+def place(config: RunConfig, cpu_command: Callable[[], str] | None = None) -> tuple[RunConfig, Placement | None]:
+    """The config with its backend and kind of device filled in. No placement means a run in this process.
+
+    `cpu_command` gives the line to offer where there is no GPU, if the command is not a single run.
+    """
     placement, step = _from_torchrun(config), current_step()
     if not (placement or config.backend or config.nproc_per_node or config.nnodes):
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             raise ConfigError("This process already belongs to a process group. Give backend, or leave the group.")
         return _beside_other_tasks(config, step) if step and step.tasks_here > 1 else config, None
     joins_other_tasks = config.backend is not None and config.node_rank is None
-    config = _resolve_backend(config, command)
+    config = _resolve_backend(config, cpu_command)
     if placement:
         _check_ranks_per_node(config, launcher_number("LOCAL_WORLD_SIZE", step.tasks_here if step else 1))
     elif step and step.tasks > 1 and joins_other_tasks:
@@ -59,23 +75,16 @@ def place(config: RunConfig, command: str = "run") -> tuple[RunConfig, Placement
     return config, placement
 
 
-def _resolve_backend(config: RunConfig, command: str) -> RunConfig:
+def _resolve_backend(config: RunConfig, cpu_command: Callable[[], str] | None) -> RunConfig:
     has_gpu = torch.cuda.is_available()
     backend = config.backend or ("nccl" if has_gpu and config.device != "cpu" else "gloo")
     device = config.device or ("cuda" if backend == "nccl" else "cpu")
     if device.startswith("cuda:"):
         raise ConfigError("Each rank takes its own GPU. Leave out --device, and choose with CUDA_VISIBLE_DEVICES.")
     if (backend, device) == ("nccl", "cpu") or (device == "cuda" and not has_gpu):
-        on_cpu = replace(
-            config,
-            backend="gloo",
-            nproc_per_node=config.nproc_per_node or 2,
-            precision="fp32" if config.precision == "tf32" else config.precision,
-            **dict.fromkeys(("device", "sync_bn", "cudnn_benchmark")),  # type: ignore[arg-type]
-        )
         asked = "--backend nccl" if backend == "nccl" else "--device cuda"
         cause = "--device cpu was given" if has_gpu else "PyTorch finds none"
-        line = command_line(on_cpu.given_options(), command)
+        line = cpu_command() if cpu_command else command_line(on_cpu_ranks(config).given_options())
         raise DeviceError(f"{asked} needs a GPU, and {cause}. The same on CPU ranks is:\n  {line}")
     if not has_backend(backend):
         raise DeviceError(f"This PyTorch was built without {backend}. Install a build that has it.")
@@ -139,21 +148,15 @@ def _beside_other_tasks(config: RunConfig, step: Step) -> RunConfig:
     return config.with_defaults({"threads": physical(share)}) if share < usable_cores() else config
 
 
-def slurm_warnings(config: RunConfig, given_options: Record) -> list[str]:
+def slurm_notices(config: RunConfig, given_options: Record) -> Iterator[Notice]:
     """For a `config` that `place` has filled in."""
     if (step := current_step()) is None or _from_torchrun(config):
-        return []
-    warnings = []
+        return
     if step.tasks_here > 1 and not config.backend:
-        warnings.append(
-            f"srun started {step.tasks_here} tasks on this node, and each is a run of its own that shares the node "
-            "with the others. For one run on all of them, add --backend nccl or gloo."
-        )
+        yield notice("separate_slurm_tasks", tasks=step.tasks_here)
     used, gpus = config.nproc_per_node or step.tasks_here, torch.cuda.device_count()
     if used < gpus and config.device != "cpu" and not {"device", "nproc_per_node"} & given_options.keys():
-        remedy = f"Start 1 or {gpus} tasks on each node." if config.backend else "Add --backend nccl to use them all."
-        warnings.append(f"Slurm gave this node's tasks {gpus} GPUs, and they use {used}. {remedy}")
-    return warnings
+        yield notice("too_few_slurm_tasks" if config.backend else "idle_slurm_gpus", gpus=gpus, used=used)
 
 
 def _check_ranks_per_node(config: RunConfig, started: int) -> None:

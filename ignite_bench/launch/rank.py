@@ -10,9 +10,9 @@ from datetime import timedelta
 
 import ignite.distributed as idist
 
+from ignite_bench.common.console import drop_unwritten
 from ignite_bench.launch.failures import Failure
 from ignite_bench.launch.mailbox import Mailbox
-from ignite_bench.records.console import drop_unwritten
 
 TEAR_DOWN_SECONDS = 10
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from ignite_bench.records.errors import ConfigError
+from ignite_bench.common.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,44 +4,47 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ignite_bench.analysis.draft import Draft, Note
-from ignite_bench.checkpointing.folder import holds_checkpoint
-from ignite_bench.checkpointing.matching import binding
-from ignite_bench.data.sources import download_if_missing
-from ignite_bench.extra_steps.trace import may_replace_trace
+from ignite_bench.common.errors import ResultFileError
+from ignite_bench.common.extras import import_extra
+from ignite_bench.common.files import check_writable
 from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.placement import ONE_CHILD, Placement
 from ignite_bench.launch.supervisor import supervise
-from ignite_bench.models.sources import find_factory
-from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import ResultFileError
-from ignite_bench.records.extras import import_extra
-from ignite_bench.records.files import check_writable
-from ignite_bench.records.result import Record, RunResult, load
-from ignite_bench.resolution import resolve_batch
-from ignite_bench.runner import measure
+from ignite_bench.options.config import RunConfig
+from ignite_bench.results.builder import Change, ResultBuilder
+from ignite_bench.results.faults import only_faults
+from ignite_bench.results.file import ResultFile
+from ignite_bench.results.records import Record
+from ignite_bench.results.result import RunResult, load
+from ignite_bench.runner.checkpointing.folder import holds_checkpoint
+from ignite_bench.runner.checkpointing.matching import binding
+from ignite_bench.runner.profiling.trace import may_replace_trace
+from ignite_bench.runner.resolution import resolve_batch
+from ignite_bench.runner.run import run_rank
+from ignite_bench.workloads.choosing import check_workload_is_known, fetch_workload
 
 
-def start_run(config: RunConfig, placement: Placement | None, draft: Draft, mailbox: Mailbox) -> RunResult:
-    """After an error, `draft` holds what was measured until then, once it has the notes in `mailbox`."""
+def start_ranks(
+    config: RunConfig, placement: Placement | None, result: ResultBuilder, file: ResultFile | None, mailbox: Mailbox
+) -> RunResult:
+    """After an error, `result` holds what was measured until then, once it has the changes in `mailbox`."""
     if config.uses_apex:
         placement = placement or ONE_CHILD  # Apex patches torch for good
     resolve_batch(config, placement.world_size if placement else 1)
-    if config.model is not None:
-        find_factory(config.model)
+    check_workload_is_known(config)
 
     def prepare_this_node() -> None:
-        if draft.output:
-            check_writable(draft.output, draft.may_replace_output())
+        if file:
+            file.check()
         if placement is None or placement.has_rank_0:
             check_other_outputs(config)
         if placement is None or placement.first_local_rank == 0:
-            download_if_missing(config)
+            fetch_workload(config)
 
     if placement:
-        return supervise(partial(_measure_as_rank, draft), config, placement, prepare_this_node, mailbox)
+        return supervise(partial(_run_as_child, result, file), config, placement, prepare_this_node, mailbox)
     prepare_this_node()
-    return measure(config, draft)
+    return run_rank(config, result, file)
 
 
 def check_other_outputs(config: RunConfig) -> None:
@@ -65,11 +68,11 @@ def run_being_resumed(output: Path, config: RunConfig, given_options: Record) ->
     return None
 
 
-def _measure_as_rank(draft: Draft, config: RunConfig) -> RunResult:
-    def post(note: Note) -> None:
-        if gpus := note.fields.get("telemetry"):  # each note would hold all readings so far, and the mailbox all notes
-            note = note._replace(fields=note.fields | {"telemetry": [gpu | {"samples": {}} for gpu in gpus]})
-        Mailbox.of_this_rank.post(note)
+def _run_as_child(result: ResultBuilder, file: ResultFile | None, config: RunConfig) -> RunResult:
+    def post(change: Change) -> None:
+        if gpus := change.fields.get("telemetry"):  # or the mailbox would get all earlier readings each epoch
+            change = change._replace(fields=change.fields | {"telemetry": list(map(only_faults, gpus))})
+        Mailbox.of_this_rank.post(change)
 
-    draft.listener = post
-    return measure(config, draft)
+    result.listener = post
+    return run_rank(config, result, file)

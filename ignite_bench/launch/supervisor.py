@@ -19,14 +19,14 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
+from ignite_bench.common.errors import ConfigError, DeviceError, RunError, smaller_batch
 from ignite_bench.handlers.memory import memory_kills
 from ignite_bench.launch.failures import Failure, blame
 from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.meeting import POLL_SECONDS, Meeting
 from ignite_bench.launch.placement import Placement
-from ignite_bench.records.config import RunConfig
-from ignite_bench.records.errors import ConfigError, DeviceError, smaller_batch
-from ignite_bench.telemetry import SUPERVISORS_GPUS, gpus_held_here
+from ignite_bench.machine.telemetry import SUPERVISORS_GPUS, gpus_held_here
+from ignite_bench.options.config import RunConfig
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class RankProcess:
             self._process.communicate(timeout=GRACE_SECONDS)
 
     def _memory_remedy(self) -> str:
-        configs = [note.fields["config"] for note in self._mailbox.notes() if "config" in note.fields]
+        configs = [change.fields["config"] for change in self._mailbox.changes() if "config" in change.fields]
         return smaller_batch(configs[0]["batch_size"] if configs else None, self._given_total)
 
     def _kill_group(self) -> None:
@@ -103,7 +103,7 @@ def supervise(
 ) -> T:
     """Runs `job` on each of this node's ranks, once every node has done `prepare`, and gives the first's answer.
 
-    That rank uses `first_mailbox`, in which the caller can read its notes afterwards, however it ends.
+    That rank uses `first_mailbox`, in which the caller can read its changes afterwards, however it ends.
     """
     check_can_supervise()
     timeout = config.timeout or DEFAULT_TIMEOUT
@@ -133,16 +133,16 @@ def supervise(
         for process in processes:  # all at once, or the others would complain of the first one's end
             cleanup.callback(process.kill)
         try:
-            answer: T = _watch(processes, meeting, placement.world_size, timeout)
+            answer: T = _watch(processes, meeting, placement, timeout)
         except KeyboardInterrupt:
             meeting.post(Failure.interrupted(placement.ranks[0], socket.gethostname()))  # for the other nodes
             raise
     return answer
 
 
-def _watch(processes: list[RankProcess], meeting: Meeting, world_size: int, timeout: float) -> Any:
-    deadline = None
-    while True:
+def _watch(processes: list[RankProcess], meeting: Meeting, placement: Placement, timeout: float) -> Any:
+    deadline, world_size = None, placement.world_size
+    while time.monotonic() < placement.deadline:
         for process in processes:
             if process.has_just_ended() and isinstance(process.outcome, Failure):
                 meeting.post(process.outcome)
@@ -154,6 +154,7 @@ def _watch(processes: list[RankProcess], meeting: Meeting, world_size: int, time
             if knows_why or time.monotonic() > deadline:
                 raise blame(failures, world_size, timeout)
         time.sleep(POLL_SECONDS)
+    raise RunError("The run was stopped, as its time was up.")
 
 
 def _variables(config: RunConfig, placement: Placement, rank: int, meeting: Meeting) -> dict[str, str]:

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ignite_bench.analysis import units
+from ignite_bench.common import units
+from ignite_bench.common.extras import import_extra
+from ignite_bench.common.text import printable
 from ignite_bench.comparison.rows import Row
 from ignite_bench.comparison.scaling import ranks
-from ignite_bench.comparison.tables import printable, shared_caveats
-from ignite_bench.records.extras import import_extra
+from ignite_bench.comparison.tables import shared_caveats
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, and four more.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6a51a3", "#8c6d31", "#555555", "#b5b500")

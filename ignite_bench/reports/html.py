@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
 
+from ignite_bench.common.text import printable
 from ignite_bench.comparison.comparison import Comparison
-from ignite_bench.comparison.tables import Table, figures_table, printable
+from ignite_bench.comparison.tables import Table, figures_table
 from ignite_bench.reports import sections
 from ignite_bench.reports.charts import MOST_ROWS, svg_charts
 

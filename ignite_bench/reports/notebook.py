@@ -3,13 +3,13 @@
 import io
 from typing import Any
 
+from ignite_bench.common.extras import import_extra
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import gather
 from ignite_bench.comparison.tables import figures_table
-from ignite_bench.records.extras import import_extra
-from ignite_bench.records.result import RunResult
 from ignite_bench.reports import html, sections
 from ignite_bench.reports.charts import one_figure
+from ignite_bench.results.result import RunResult
 
 
 def to_html(shown: RunResult | Comparison) -> str:

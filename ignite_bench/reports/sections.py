@@ -1,8 +1,9 @@
 """The parts that the HTML and the Markdown report share, as plain text."""
 
+from ignite_bench.common.text import printable
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sides import repeat_command
-from ignite_bench.comparison.tables import Table, printable, shared_table
+from ignite_bench.comparison.tables import Table, shared_table
 
 METHOD = (
     "Images/s is all images over all measured time, data loading included; warm-up and evaluation are outside it. "

@@ -5,10 +5,10 @@ import io
 from collections.abc import Callable
 from pathlib import Path
 
+from ignite_bench.common.errors import ConfigError
+from ignite_bench.common.files import check_writable, write_atomically
+from ignite_bench.common.text import printable
 from ignite_bench.comparison.comparison import Comparison
-from ignite_bench.comparison.tables import printable
-from ignite_bench.records.errors import ConfigError
-from ignite_bench.records.files import check_writable, write_atomically
 from ignite_bench.reports import html, markdown
 
 

@@ -1,1 +1,0 @@
-"""Statistics and text derived from raw samples. Nothing here imports torch."""

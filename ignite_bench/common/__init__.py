@@ -1,0 +1,1 @@
+"""Errors, files, units and signals, for every layer. Nothing here imports torch."""

@@ -1,0 +1,106 @@
+"""Expected failures. Each message gives the cause and then the remedy."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, Literal
+
+OUT_OF_MEMORY = re.compile("out of memory|can(no|')t allocate memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE)
+LOWER_THE_BATCH = "Lower --batch_size."
+# By a pattern in NCCL's message. They come before OUT_OF_MEMORY, which the first would match.
+NCCL_REMEDIES = {
+    "ibv_(reg_mr|create_cq|create_qp).* Cannot allocate memory": (
+        "The network adapter could not lock memory. Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1)."
+    ),
+    "Duplicate GPU detected": (
+        "Two ranks were given the same GPU. Start one rank per GPU; under Slurm, let each task see all of the "
+        "node's GPUs (--gpus-per-node, not --gpus-per-task)."
+    ),
+}
+
+
+class BenchError(Exception):
+    """Base of every error that ignite_bench raises on purpose."""
+
+    exit_code = 2
+
+
+class ConfigError(BenchError, ValueError):
+    """An option is unknown, has a bad value, or conflicts with another."""
+
+
+class DataError(BenchError):
+    """The dataset is missing or damaged."""
+
+
+class DeviceError(BenchError):
+    """This machine cannot do what was asked."""
+
+
+class ResultFileError(BenchError):
+    """A result file cannot be read or written."""
+
+
+class CheckpointError(BenchError):
+    """A checkpoint is damaged, belongs to another run, or is in the way."""
+
+
+class RunError(BenchError):
+    """The run started and did not end well. `result` is the RunResult of what was measured, or None."""
+
+    exit_code = 1
+    status: Literal["failed", "out_of_memory"] = "failed"  # of the result
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+    @classmethod
+    def caused_by(cls, error: Exception, memory_remedy: str = LOWER_THE_BATCH) -> "RunError":
+        cause = f"{type(error).__name__}: {str(error).strip()}"
+        remedy = next((text for pattern, text in NCCL_REMEDIES.items() if re.search(pattern, cause)), None)
+        if not remedy and (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause)):
+            where = "GPU" if re.search("CUDA|CUBLAS|CUDNN|HIP", cause) else "host"
+            return OutOfMemory(f"The run ran out of memory on the {where}. {memory_remedy}")
+        return cls(f"The run failed with {_essentials(cause)}\n{remedy or '--debug shows where.'}")
+
+
+def _essentials(message: str) -> str:
+    """The first lines, and NCCL's real cause, which stands after "Last error:" at the end."""
+    start, _, end = message.partition("Last error:")
+    last_error = end.partition("Exception raised from")[0].strip().splitlines()[:2]
+    return "\n".join(start.splitlines()[:3] + [f"Last error: {' '.join(last_error)}"] * bool(last_error))
+
+
+class OutOfMemory(RunError):
+    status = "out_of_memory"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM. Not a BenchError, so that `except Exception` lets it pass. `result` is as in RunError."""
+
+    exit_code = 130
+    result: Any = None
+
+
+def smaller_batch(batch_size: int | None, given_total: int | None) -> str:
+    """Names the option that the user gave, as the other one would conflict with it."""
+    if not batch_size:
+        return LOWER_THE_BATCH
+    if batch_size == 1:
+        return "The batch cannot be smaller; use a smaller --model or --image_size."
+    half = batch_size // 2
+    return (
+        f"Try --global_batch_size {half * (given_total // batch_size)}." if given_total else f"Try --batch_size {half}."
+    )
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence, with a leading space, naming the nearest known word; empty if none is near."""
+    matches = get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {prefix}{matches[0]}?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    """To be quoted within a sentence of ours."""
+    return str(error).partition("\n")[0].rstrip(".")

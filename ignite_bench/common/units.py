@@ -1,0 +1,44 @@
+"""Quantities as people read them."""
+
+from collections.abc import Collection
+
+
+def duration(seconds: float) -> str:
+    """A measured time."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.2f} s" if seconds < 100 else f"{seconds:,.1f} s"
+
+
+def rough_duration(seconds: float) -> str:
+    """An estimated time."""
+    if seconds < 100:
+        return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds:.1g} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def rate(samples_per_second: float) -> str:
+    return f"{bare_rate(samples_per_second)} images/s"
+
+
+def bare_rate(samples_per_second: float) -> str:
+    decimals = 0 if samples_per_second >= 1000 else 1 if samples_per_second >= 10 else 2
+    return f"{samples_per_second:,.{decimals}f}"
+
+
+def memory(size_bytes: float) -> str:
+    return f"{size_bytes / 2**20:,.{0 if size_bytes >= 10 * 2**20 else 2}f} MiB"
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def flops(per_second: float) -> str:
+    return f"{per_second / 1e12:,.1f} TFLOP/s" if per_second >= 1e13 else f"{per_second / 1e9:,.1f} GFLOP/s"
+
+
+def bracketed(caveats: Collection[str]) -> str:
+    """What follows a figure or a title, with its leading space; empty if there is nothing to add."""
+    return f" [{', '.join(caveats)}]" if caveats else ""

@@ -1,1 +1,0 @@
-"""The Ignite Engines: training, its warm-up, and evaluation."""

@@ -1,0 +1,1 @@
+"""What takes many runs. They are started through trials.py."""

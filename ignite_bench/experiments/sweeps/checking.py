@@ -1,0 +1,88 @@
+"""Refusing a sweep before its first run if any of its combinations would be refused."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ignite_bench.common.errors import BenchError, CheckpointError, ConfigError
+from ignite_bench.experiments.sweeps.folder import result_path
+from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep, setting_words
+from ignite_bench.launch.placement import on_cpu_ranks, place
+from ignite_bench.launch.supervisor import check_can_supervise
+from ignite_bench.machine.apex_install import check_apex
+from ignite_bench.machine.cores import RankShare, usable_cores
+from ignite_bench.machine.devices import select_device
+from ignite_bench.machine.torch_state import torch_state
+from ignite_bench.options.config import RunConfig
+from ignite_bench.results.records import Record
+from ignite_bench.runner.checkpointing.folder import holds_checkpoint
+from ignite_bench.runner.recording import describe_model
+from ignite_bench.runner.resolution import resolve
+from ignite_bench.training.speed_ups import speed_up
+from ignite_bench.workloads.choosing import fetch_workload, open_workload
+from ignite_bench.workloads.workload import Workload
+
+
+def check_every_combination(sweep: Sweep) -> list[Record]:
+    """Gives `describe_model` for each."""
+    check_can_supervise()
+    checker, models = _Checker(partial(sweep.command, on_cpu_ranks)), []
+    for config in sweep.configs:
+        try:
+            models.append(checker.check(config))
+        except BenchError as error:
+            if not sweep.swept:
+                raise
+            raise type(error)(f"With {setting_words(sweep.setting(config))}: {error}") from error
+    return models
+
+
+def check_checkpoints_are_own(pending: Iterable[PlannedRun], folder: Path) -> None:
+    """A run writes its result before its first checkpoint. Resuming another's would pass old timings off as new."""
+    for run in pending:
+        if run.config.checkpoint_dir and not run.config.overwrite and not result_path(run, folder).exists():
+            saved = Path(run.config.checkpoint_dir).expanduser()
+            if holds_checkpoint(saved):
+                raise CheckpointError(
+                    f"{saved} holds a checkpoint of a run that is not in {folder}. "
+                    "Remove it, or choose another --checkpoint_dir."
+                )
+
+
+class _Checker:
+    """Reads each dataset once in a row, and tries each model once for each kind of input."""
+
+    def __init__(self, cpu_command: Callable[[], str]) -> None:
+        self._cpu_command = cpu_command
+        self._workloads: dict[object, Workload] = {}
+        self._models: dict[object, Record] = {}
+
+    def check(self, asked: RunConfig) -> Record:
+        if asked.uses_apex:
+            check_apex(asked)
+        asked, placement = place(asked, self._cpu_command)
+        if placement and len(placement.ranks) < placement.world_size:
+            raise ConfigError(
+                "A sweep starts its own ranks, on one machine. Leave out torchrun, srun and --nnodes; "
+                "for several machines, do each run by itself and `compare` the results."
+            )
+        ranks = placement.world_size if placement else 1
+        share = RankShare(select_device(asked.device), max(1, usable_cores() // ranks), ranks, ranks)
+        settings, workload = resolve(asked, share, self._open)
+        model_key = id(settings.model) if callable(settings.model) else settings.model
+        shape = settings.image_size, settings.num_classes, settings.recipe, settings.batch_size == 1, settings.sync_bn
+        if (trial := (model_key, *shape, asked.channels_last, asked.lower_convs)) not in self._models:
+            with torch_state(RunConfig(), torch.device("cpu")):
+                self._models[trial] = describe_model(model := workload.build_model(settings), settings)
+                speed_up(model, workload, settings, asked)
+        return self._models[trial]
+
+    def _open(self, config: RunConfig, device: torch.device) -> Workload:
+        generated = config.recipe, config.num_classes, config.global_batch_size, config.epoch_length, device.type
+        key = (config.dataset_path, config.dataset, config.skip_corrupt) if config.dataset_path else generated
+        if key not in self._workloads:
+            fetch_workload(config)
+            self._workloads = {key: open_workload(config, device)}
+        return self._workloads[key]

@@ -1,0 +1,64 @@
+"""A sweep's folder. It holds only results, each of which says where in the sweep it belongs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from ignite_bench.common.errors import ResultFileError
+from ignite_bench.common.files import check_writable
+from ignite_bench.comparison.sides import CUT_SHORT
+from ignite_bench.comparison.sources import results_in_folder
+from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep
+from ignite_bench.results.records import Record
+from ignite_bench.results.result import RunResult
+
+Finished = dict[tuple[int, int], RunResult]  # by position and repeat
+
+
+def default_folder(sweep: Sweep, parent: Path) -> Path:
+    """That of the same command if it was cut short. Once it has finished, the command measures anew."""
+    earlier = max(parent.glob(f"sweep-*-{sweep.id}"), default=None)
+    if earlier and not sweep.shared.overwrite and len(finished_runs(sweep, earlier)) < len(list(sweep.runs())):
+        return earlier
+    return parent / f"sweep-{datetime.now():%Y%m%d-%H%M%S}-{sweep.id}"
+
+
+def finished_runs(sweep: Sweep, folder: Path) -> Finished:
+    """Raises if the folder cannot be this sweep's. Changes nothing."""
+    if folder.exists() and not folder.is_dir():
+        raise ResultFileError(f"{folder} is a file, and a sweep needs a folder. Choose another --output.")
+    check_writable(folder / "result.json", overwrite=True)
+    finished, identity = {}, sweep.id
+    for result in results_in_folder(folder) if folder.exists() else []:
+        if result.sweep is None:
+            raise ResultFileError(f"{result.path} belongs to no sweep. Move it away, or choose another --output.")
+        if sweep.shared.overwrite:
+            continue
+        if result.sweep["id"] != identity:
+            raise ResultFileError(f"{folder} holds another sweep. Choose another --output, or add --overwrite.")
+        if result.status not in CUT_SHORT:
+            finished[result.sweep["position"], result.sweep["repeat"]] = result
+    return finished
+
+
+def with_model_identity(sweep: Sweep, models: Sequence[Record], folder: Path | None) -> Sweep:
+    """The sweep, with an id that covers what its callables build.
+
+    Release 0.1.0 went by their names. Such a folder keeps its id, if its results show no other model.
+    """
+    stored = results_in_folder(folder) if folder and folder.is_dir() and not sweep.shared.overwrite else []
+    by_name = [(run, models[run.sweep["position"]]) for run in stored if run.sweep and run.sweep["id"] == sweep.id]
+    if by_name and all(getattr(run, name) in (None, value) for run, model in by_name for name, value in model.items()):
+        return sweep
+    return replace(sweep, model_fingerprints=[model["model_fingerprint"] for model in models])
+
+
+def result_path(run: PlannedRun, folder: Path) -> Path:
+    return folder / f"{run.name}.json"
+
+
+def clear(folder: Path) -> None:
+    for result in results_in_folder(folder) if folder.exists() else []:
+        if result.sweep and result.path:
+            result.path.unlink()

@@ -1,0 +1,145 @@
+"""Which runs a sweep holds, and in which order."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ignite_bench.common.errors import ConfigError
+from ignite_bench.experiments.trials import in_turn
+from ignite_bench.options.callables import bound_arguments, python_name
+from ignite_bench.options.command_line import as_typed, command_line
+from ignite_bench.options.config import OPTIONS, RunConfig, options_with, without
+from ignite_bench.options.kinds import Integer
+from ignite_bench.options.option import Option, Trait, find_option, parse_option
+from ignite_bench.results.records import Record, SweepPlace
+
+DEFAULT_REPEATS = 3
+USUAL_MOST_RUNS = 1000
+OWN_OPTIONS = {
+    "repeats": Option(Integer(1), f"Runs of each combination. Default: {DEFAULT_REPEATS}."),
+    "max_runs": Option(Integer(1), f"Allow a sweep of this many runs. Default: {USUAL_MOST_RUNS}."),
+}
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    config: RunConfig
+    name: str  # of its file
+    tag: SweepPlace  # stored in its result
+
+    @property
+    def label(self) -> str:
+        return setting_words(self.tag["setting"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    configs: list[RunConfig]  # one for each combination
+    swept: list[str]
+    repeats: int
+    model_fingerprints: Sequence[str | None] = ()  # of the combinations, where a model comes from Python
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Sweep":
+        """A value is one setting, a list of them, or text with commas."""
+        given = {name: value for name, value in options.items() if value is not None}
+        repeats, most = (
+            parse_option(name, OWN_OPTIONS[name], given.pop(name, default))
+            for name, default in (("repeats", DEFAULT_REPEATS), ("max_runs", USUAL_MOST_RUNS))
+        )
+        axes = {name: _values(name, value) for name, value in given.items()}
+        if (runs := repeats * math.prod(map(len, axes.values()))) > most:
+            raise ConfigError(
+                f"That is {runs:,} runs, over the limit of {most:,}. If you mean it, add --max_runs {runs}."
+            )
+        configs = [RunConfig.from_options(dict(zip(axes, values, strict=True))) for values in product(*axes.values())]
+        return cls(configs=configs, swept=[name for name, values in axes.items() if len(values) > 1], repeats=repeats)
+
+    @property
+    def shared(self) -> RunConfig:
+        """For the options that are never swept."""
+        return self.configs[0]
+
+    @property
+    def id(self) -> str:
+        """The same for the same command, also with more repeats."""
+        given: list[object] = [
+            without(Trait.OUTPUT, options) | {name: options[name] for name in self.swept if name in options}
+            for options in map(RunConfig.given_options, self.configs)
+        ]
+        if self.model_fingerprints:
+            given += [*self.model_fingerprints, *(bound_arguments(config.model) for config in self.configs)]
+        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]
+
+    def command(self, change: Callable[[RunConfig], RunConfig]) -> str:
+        """The line that runs this sweep, with `change` made to each combination."""
+        changed = [change(config) for config in self.configs]
+        names = dict.fromkeys(name for config in changed for name in config.given_options())
+        lists = {name: ",".join(dict.fromkeys(as_typed(c.to_dict()[name]) for c in changed)) for name in names}
+        return command_line(lists | ({"repeats": self.repeats} if self.repeats != DEFAULT_REPEATS else {}), "sweep")
+
+    def setting(self, config: RunConfig) -> Record:
+        values = config.to_dict() | {"model": _model_label(config.model, [other.model for other in self.configs])}
+        return {name: values[name] for name in self.swept}
+
+    def runs(self) -> Iterator[PlannedRun]:
+        identity, digits, settings = self.id, len(str(len(self.configs))), list(map(self.setting, self.configs))
+        for repeat, (position, config) in in_turn(enumerate(self.configs), self.repeats):
+            words = re.sub(r"[^A-Za-z0-9_.=-]+", "-", setting_words(settings[position], "-"))[:100]
+            name = "-".join(filter(None, (f"{position + 1:0{digits}}", words.strip("-"), f"repeat{repeat + 1}")))
+            seed: Any = config.chosen_recipe.defaults["seed"] if config.seed is None else config.seed
+            tag = SweepPlace(
+                id=identity, position=position, repeat=repeat, repeats=self.repeats, setting=settings[position]
+            )
+            yield PlannedRun(replace(config, seed=seed + repeat, **_own_paths(config, name)), name, tag)
+
+
+def _model_label(model: object, all_models: Sequence[object]) -> object:
+    """Partials of one function are told apart by their arguments."""
+    if not callable(model):
+        return model
+    name = python_name(model)
+    is_ambiguous = any(other is not model and callable(other) and python_name(other) == name for other in all_models)
+    return f"{name}({bound_arguments(model)})" if is_ambiguous else name
+
+
+def setting_words(setting: Record, separator: str = ", ") -> str:
+    words = (as_typed(v) if name in ("model", "precision") else f"{name}={as_typed(v)}" for name, v in setting.items())
+    return separator.join(words)
+
+
+def _values(name: str, value: object) -> list[object]:
+    option = find_option(name, OPTIONS)
+    is_fixed = Trait.NEVER_SWEPT in option.traits
+    is_a_path = name == "dataset_path" and isinstance(value, str) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+    if isinstance(value, str) and not is_fixed and not is_a_path:
+        value = [part.strip() for part in value.split(",")]
+    if not isinstance(value, list | tuple | range):
+        return [value]
+    if is_fixed or not value:
+        raise ConfigError(f"--{name} needs {'one value for the whole sweep' if value else 'at least one value'}.")
+    values = [None if member is None else parse_option(name, option, member) for member in value]
+    names = [_model_label(member, values) for member in values]
+    if len(set(names)) < len(names):
+        raise ConfigError(f"--{name} has two values of the same name. Give each once; --repeats runs it several times.")
+    return values
+
+
+def _own_paths(config: RunConfig, name: str) -> dict[str, Any]:
+    """So that no run writes over another's trace, curves or checkpoints."""
+    paths = {
+        option: Path(folder, name)
+        for option in options_with(Trait.FOLDER_PER_RUN)
+        if (folder := getattr(config, option))
+    }
+    if config.trace:
+        trace = Path(config.trace)
+        paths["trace"] = trace.parent / "traces" / f"{name}-{trace.name}"  # not among the results
+    return paths

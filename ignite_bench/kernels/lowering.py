@@ -1,0 +1,69 @@
+"""Which convolutions are computed as matrix products, and by which method.
+
+The library's convolution is slow, above all for the weight's gradient, and on small maps most taps of a kernel meet
+only padding. A channels-last tensor already is a matrix with a row per pixel, so products need few copies.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
+
+from ignite_bench.kernels import winograd
+from ignite_bench.kernels.pointwise import pointwise
+from ignite_bench.kernels.taps import Pair, tap_conv
+
+LARGEST_SIDE_BY_TAPS = 4  # of the output; beyond it, little of the work is on padding
+
+
+class LoweredConv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dim() != 4:
+            return super().forward(input)
+        return lowered_conv2d(input, self.weight, self.bias, self.stride, self.padding)  # type: ignore[arg-type]
+
+
+def lower_convolutions(model: nn.Module) -> None:
+    """Change the class in place, which keeps parameters, hooks and `state_dict` keys."""
+    for module in model.modules():
+        if type(module) is nn.Conv2d and _is_plain(module):
+            module.__class__ = LoweredConv2d
+
+
+def restore_convolutions(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is LoweredConv2d:
+            module.__class__ = nn.Conv2d  # type: ignore[assignment]
+
+
+def _is_plain(conv: nn.Conv2d) -> bool:
+    return (
+        conv.groups == 1
+        and conv.dilation == (1, 1)
+        and conv.padding_mode == "zeros"
+        and not isinstance(conv.padding, str)
+        and all(padding < size for padding, size in zip(conv.padding, conv.kernel_size, strict=True))
+    )
+
+
+def lowered_conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair) -> Tensor:
+    """The same function as `conv2d`, for a batch."""
+    if has_torch_function((input,)):  # lets emulation round this as one convolution
+        handled: Tensor = handle_torch_function(lowered_conv2d, (input,), input, weight, bias, stride, padding)
+        return handled
+    height, width, kernel = input.shape[2], input.shape[3], tuple(weight.shape[2:])
+    pixels, taps = input.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
+    # Winograd's transforms magnify rounding errors, which half precision and CUDA's TF32 have no room for.
+    full_precision_cpu = input.is_cpu and input.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
+    if kernel == (1, 1):
+        linear = pointwise if full_precision_cpu else functional.linear
+        # The same matrix either way, but DDP warns unless the gradient comes back with the weight's exact strides.
+        matrix = (weight if weight.stride(3) == 1 else taps).flatten(1)
+        output = linear(pixels[:, :: stride[0], :: stride[1]].contiguous(), matrix)
+    elif full_precision_cpu and winograd.covers(pixels, taps, stride, padding):
+        output = winograd.winograd_conv(pixels, taps)
+    elif max(height / stride[0], width / stride[1]) <= LARGEST_SIDE_BY_TAPS and max(stride) <= 2:
+        output = tap_conv(pixels, taps, stride, padding)
+    else:
+        return functional.conv2d(input, weight, bias, stride, padding)
+    return (output if bias is None else output + bias.to(output.dtype)).permute(0, 3, 1, 2)

@@ -1,0 +1,100 @@
+"""However a run ends, it leaves a result, and that result is saved."""
+
+import sys
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from ignite_bench.common.errors import BenchError, Interrupted, ResultFileError, RunError
+from ignite_bench.common.signals import StopSignals
+from ignite_bench.launch.mailbox import Mailbox
+from ignite_bench.launch.placement import Placement, slurm_notices
+from ignite_bench.launch.start import run_being_resumed, start_ranks
+from ignite_bench.options.config import RunConfig
+from ignite_bench.results.builder import ResultBuilder
+from ignite_bench.results.file import ResultFile
+from ignite_bench.results.notices import notice
+from ignite_bench.results.records import Record, SweepPlace
+from ignite_bench.results.result import RunResult
+
+
+@dataclass
+class Outcome:
+    result: RunResult | None  # None if the run was refused, or interrupted before it began
+    error: BenchError | Interrupted | None  # for the caller to raise, once it has shown the result
+    saving_error: ResultFileError | None = None
+
+
+def launch_run(
+    config: RunConfig, placement: Placement | None, given_options: Record, sweep: SweepPlace | None = None
+) -> Outcome:
+    """`config` and `placement` come from `place`."""
+    has_rank_0 = placement is None or placement.has_rank_0
+    output = Path(config.output).expanduser() if config.output and has_rank_0 else None
+    builder = ResultBuilder(config=config.to_dict(), given_options=given_options, sweep=sweep)
+    builder.update(world_size=placement.world_size if placement else 1)
+    if run_id := output and run_being_resumed(output, config, given_options):
+        builder.update(run_id=run_id)
+    builder.notify(slurm_notices(config, given_options))
+    file = ResultFile(output, config.overwrite, builder) if output else None
+    callers_error = sys.exc_info()[1]
+    with closing(Mailbox()) as mailbox, StopSignals().caught() as signals:
+        builder.listener = lambda _: signals.raise_if_swallowed()
+        try:
+            try:
+                result = start_ranks(config, placement, builder, file, mailbox)
+            finally:
+                signals.defer()
+                for change in mailbox.changes():
+                    builder.apply(change)
+            outcome = Outcome(result, RunError(result.error, result) if result.error else None)
+        except (KeyboardInterrupt, Exception) as error:
+            # A signal to the whole group also ends the workers, and any library may turn ours into its own error.
+            was_stopped = signals.was_received or not isinstance(error, Exception)
+            outcome = _after(Interrupted() if was_stopped else error, builder)
+            if not config.debug:
+                _release_tensors(error, callers_error)
+        if file and outcome.result and (builder.stage != "checking" or not file.path.exists()):
+            try:
+                file.save(outcome.result)
+            except ResultFileError as error:
+                outcome.saving_error = error
+    if signals.was_received and not isinstance(outcome.error, Interrupted):
+        outcome.error = Interrupted()
+        outcome.error.result = _if_measured(outcome.result)
+    return outcome
+
+
+def _after(error: BaseException, builder: ResultBuilder) -> Outcome:
+    if isinstance(error, Interrupted):
+        unfinished = builder.build("interrupted") if builder.stage != "checking" else None
+        error.result = _if_measured(unfinished)
+        return Outcome(unfinished, error)
+    if not isinstance(error, BenchError):
+        raise error
+    if builder.stage == "measured":
+        builder.notify([notice("failed_after_measuring", cause=str(error))])
+        result = builder.build("completed")
+    elif isinstance(error, RunError):
+        result = builder.build(error.status, str(error))
+    elif builder.stage != "checking" or builder.known.sweep:
+        result = builder.build("failed", str(error))
+    else:
+        return Outcome(None, error)
+    if isinstance(error, RunError):
+        error.result = _if_measured(result)
+    return Outcome(result, error)
+
+
+def _if_measured(result: RunResult | None) -> RunResult | None:
+    """Callers count on an error's result to have figures."""
+    return result if result and result.step_seconds else None
+
+
+def _release_tensors(error: BaseException | None, callers_error: BaseException | None) -> None:
+    """A notebook keeps the last error, whose frames would keep the model and its activations."""
+    seen = {id(callers_error)}
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,1 @@
+"""Devices, cores, the heap, torch's global state, and what a GPU reports."""

@@ -1,0 +1,96 @@
+"""Choosing the device, and what its hardware can do."""
+
+import platform
+from pathlib import Path
+
+import torch
+
+from ignite_bench.common.errors import DeviceError
+
+TF32_GPUS = "an NVIDIA GPU from Ampere on, or an AMD MI300"
+# Without them, ROCm copies channels-last tensors back to the plain layout for each convolution and batch norm.
+MIOPEN_CHANNELS_LAST = ("PYTORCH_MIOPEN_SUGGEST_NHWC", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM")
+# As torch.cpu.get_capabilities() and Linux name them, on x86 and Arm.
+CPU_HALF_FEATURES = {
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "float16": {"avx512_fp16", "amx_fp16", "fp16_arith", "asimdhp"},
+}
+
+
+def select_device(name: str | None) -> torch.device:
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        return device
+    if not torch.cuda.is_available():
+        cause, remedy = "PyTorch finds no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        if not torch.backends.cuda.is_built():
+            cause, remedy = "this PyTorch was built without CUDA", "Install a CUDA build"
+        raise DeviceError(f"--device {name} cannot be used: {cause}. {remedy}, or use --device cpu.")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    if index >= (count := torch.cuda.device_count()):
+        raise DeviceError(f"--device {name} does not exist. Choose from cuda:0 to cuda:{count - 1}.")
+    return torch.device("cuda", index)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return _cpu_info("model name") or platform.processor() or platform.machine()
+
+
+def gpu_uuid(device: torch.device) -> str | None:
+    """As NVML and nvidia-smi spell it. Unlike an index, it does not depend on CUDA_VISIBLE_DEVICES."""
+    if device.type != "cuda":
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{'MIG' if ' MIG ' in gpu.name else 'GPU'}-{gpu.uuid}"
+
+
+def unsupported_gpu() -> str | None:
+    """A GPU that PyTorch finds and that we cannot train on, in words."""
+    if torch.backends.mps.is_available():
+        return "an Apple GPU (mps)"
+    return "an Intel GPU (xpu)" if torch.xpu.is_available() else None
+
+
+def has_backend(name: str) -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_backend_available(name)
+
+
+def has_tf32(device: torch.device) -> bool:
+    """Not by compute capability: ROCm reports 9.0 for an MI250, which has no TF32."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_tf32_supported())
+
+
+def has_half_hardware(device: torch.device, half_type: str) -> bool:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return half_type == "float16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(CPU_HALF_FEATURES[half_type] & _cpu_features()) and _has_cpu_kernels(half_type)
+
+
+def _has_cpu_kernels(half_type: str) -> bool:
+    """Only oneDNN uses the instructions, and some builds lack it."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if half_type == "bfloat16":
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def _cpu_features() -> set[str]:
+    if hasattr(torch.cpu, "get_capabilities"):  # not in torch 2.9
+        return {name for name, present in torch.cpu.get_capabilities().items() if present is True}
+    return set((_cpu_info("flags") or _cpu_info("Features")).split())
+
+
+def _cpu_info(key: str) -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return ""
+    entries = (line.partition(":") for line in lines)
+    return next((value.strip() for name, _, value in entries if name.strip() == key), "")

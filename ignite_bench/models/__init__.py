@@ -1,1 +1,0 @@
-"""Building the classifier, and faster ways to compute its convolutions."""

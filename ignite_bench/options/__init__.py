@@ -1,0 +1,1 @@
+"""Each option, precision and recipe, declared once. Nothing here imports torch."""

@@ -1,0 +1,27 @@
+"""Naming a model that was given as an object."""
+
+FROM_PYTHON = "<python>:"  # before the stored name of a model that was given as an object
+
+
+def python_name(model: object) -> str:
+    function = getattr(model, "func", model)  # of a functools.partial
+    return FROM_PYTHON + getattr(function, "__name__", type(function).__name__)
+
+
+def bound_arguments(factory: object) -> str:
+    """Those of a functools.partial, as they would be typed."""
+    positional = [repr(plain_value(value)) for value in getattr(factory, "args", ())]
+    return ", ".join(
+        positional + [f"{k}={plain_value(value)!r}" for k, value in getattr(factory, "keywords", {}).items()]
+    )
+
+
+def plain_value(value: object) -> object:
+    """Without anything that differs between processes, such as an address."""
+    if isinstance(value, list | tuple):
+        return [plain_value(member) for member in value]
+    return (
+        value
+        if isinstance(value, bool | int | float | str | None)
+        else getattr(value, "__name__", type(value).__name__)
+    )

@@ -1,0 +1,188 @@
+"""The text that ends a run."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ignite_bench.common import units
+from ignite_bench.common.text import wrapped
+from ignite_bench.options.config import options_with
+from ignite_bench.options.option import Trait
+from ignite_bench.results.labels import caveats_of, hardware_words, title_of
+from ignite_bench.results.limits import launch_remedy
+from ignite_bench.results.result import RunResult
+
+LABEL_WIDTH = 15
+
+Rows = list[tuple[str, str]]
+Figures = Mapping[str, Any]  # of a run with steps, where those that are read are not None
+
+
+def format_summary(result: RunResult) -> str:
+    ending = [] if result.status == "completed" else [result.status.upper()]
+    title = title_of(result) + units.bracketed(ending + caveats_of(result))
+    if not result.step_seconds:
+        return f"{title}\nNo step was measured.\n\n{table([_file_row(result)])}"
+    blocks = [
+        "\n".join([title, *_epoch_lines(result)]),
+        table([*_speed_rows(result), *_learning_rows(result)]),
+        table(_phase_rows(result)),
+        _diagnosis(result),
+        table(_setting_rows(result)),
+        "\n".join(wrapped(f"Warning: {text}") for text in result.warnings),
+    ]
+    return "\n\n".join(block for block in blocks if block)
+
+
+def _diagnosis(result: RunResult) -> str:
+    if result.diagnosis is None:
+        return ""
+    findings = (wrapped(finding, "  ") for finding in result.diagnosis["findings"])
+    return "\n".join([f"Diagnosis: {result.diagnosis['verdict']}", *findings])
+
+
+def table(rows: Rows) -> str:
+    return "\n".join(f"  {label:<{LABEL_WIDTH}}{text}" for label, text in rows)
+
+
+def _epoch_lines(result: RunResult) -> list[str]:
+    summary: Figures = result.summary
+    finished = [epoch for epoch in result.epochs if epoch["complete"]]
+    if finished:
+        text = units.duration(summary["mean_epoch_seconds"])
+        if len(finished) > 1:
+            text += f" (sd {units.duration(summary['stdev_epoch_seconds'])} over {len(finished)} epochs)"
+        else:
+            text += " (one epoch, so no spread)"
+        if summary["shortened"]:
+            text += f", shortened to {units.count(finished[0]['steps'], 'step')}"
+    else:
+        text = "not measured, as no epoch finished"
+    lines = [f"Mean elapsed time for 1 epoch: {text}"]
+    if summary["shortened"]:
+        estimate = units.rough_duration(summary["estimated_full_epoch_seconds"])
+        lines.append(f"Estimate for a full epoch of {result.dataset['full_epoch_steps']:,} steps: {estimate}")
+    return lines
+
+
+def _speed_rows(result: RunResult) -> Rows:
+    summary: Figures = result.summary
+    median, p95 = units.duration(summary["median_step_seconds"]), units.duration(summary["p95_step_seconds"])
+    warmup_steps = units.count(result.config["warmup_steps"], "step")
+    memory_kind = "resident" if result.config["device"] == "cpu" else "allocated on the GPU"
+    if result.world_size > 1:
+        memory_kind += ", on the largest rank"
+    peak = summary["peak_memory_bytes"]
+    return [
+        ("Throughput", units.rate(summary["samples_per_second"])),
+        *_utilisation_rows(result),
+        *_limit_rows(result),
+        ("Step time", f"median {median}, p95 {p95} ({units.count(len(result.step_seconds), 'step')})"),
+        ("Warm-up", f"{units.duration(result.warmup_seconds)} ({warmup_steps}, outside the clock)"),
+        ("Peak memory", f"{units.memory(peak)} {memory_kind}" if peak else "not measured, as no epoch finished"),
+        *_energy_rows(result),
+    ]
+
+
+def _utilisation_rows(result: RunResult) -> Rows:
+    if result.arithmetic is None or result.summary.get("mfu") is None:
+        return []
+    number_type, card = result.arithmetic["number_type"], result.arithmetic.get("peak_published_for")
+    peak = f"{card}'s published {number_type} peak" if card else f"{number_type} matrix rate measured here"
+    peak += f" on {result.world_size} ranks" * (result.world_size > 1)
+    achieved, most = result.summary["model_flops_per_second"] or 0, result.arithmetic["peak_flops_per_second"]
+    return [("MFU", f"{result.summary['mfu']:.1%}: {units.flops(achieved)} of {units.flops(most)}, the {peak}")]
+
+
+def _limit_rows(result: RunResult) -> Rows:
+    if "limited_by" not in result.summary:
+        return []
+    limit = str(result.summary["limited_by"])
+    if limit == "launches":
+        return [
+            ("Limited by", "the host: the GPU waited for kernel launches"),
+            ("", f"Try {launch_remedy(result.config)}."),
+        ]
+    words = {
+        "device": "the GPU: the host kept ahead of it",
+        "input": "the input: the GPU waited for batches. --diagnose says what to try.",
+    }
+    return [("Limited by", words.get(limit, "cannot tell, as this setting or model waits for the GPU in every step"))]
+
+
+def _energy_rows(result: RunResult) -> Rows:
+    joules = [each for gpu in result.telemetry if (each := gpu["joules_per_image"]) is not None]
+    if len(joules) < result.world_size:
+        return []
+    return [("GPU energy", f"{sum(joules) / len(joules):.3g} J per image")]
+
+
+def _learning_rows(result: RunResult) -> Rows:
+    rows = [(split.capitalize(), _scores(scores)) for split, scores in result.metrics.items()]
+    if target := result.config.get("target_accuracy"):
+        seconds, epochs = result.summary["seconds_to_accuracy"], result.summary["epochs_to_accuracy"]
+        took = f"reached after {units.duration(seconds)} of training, in epoch {epochs}" if seconds else "not reached"
+        rows.append(("Target", f"test accuracy {target:.2%}: {took}"))
+    if scale := result.config["loss_scale"]:
+        kind = scale if scale == "dynamic" else f"fixed at {scale:g}"
+        # An epoch that was broken off has no accuracy, and its skipped steps were not counted either.
+        steps = sum(epoch["steps"] for epoch in result.epochs if epoch["accuracy"] is not None)
+        rows.append(("Loss scaling", f"{kind}; skipped {result.skipped_steps:,} of {steps:,} steps" if steps else kind))
+    return rows
+
+
+def _phase_rows(result: RunResult) -> Rows:
+    step = sum(result.step_seconds) / len(result.step_seconds)
+    notes = {"data": "  waiting for the batch", "communication": "  not hidden by backward"}
+    return [
+        (phase.capitalize(), f"{units.duration(seconds):>9} {seconds / step:6.1%}{notes.get(phase, '')}")
+        for phase, seconds in (result.phases or {}).items()
+    ]
+
+
+def _scores(scores: Figures) -> str:
+    loss = math.nan if scores["loss"] is None else scores["loss"]
+    return (
+        f"accuracy {scores['accuracy']:.2%}, top-5 {scores['top5']:.2%}, loss {loss:.4f}"
+        f" ({units.count(scores['samples'], 'image')})"
+    )
+
+
+def _rank_rows(result: RunResult) -> Rows:
+    if not result.ranks:
+        return []
+    hosts = units.count(len({rank["host"] for rank in result.ranks}), "host")
+    sync = result.config["sync"]
+    if sent := result.summary.get("sync_bytes_per_step"):
+        sync += f" sends {units.memory(sent)} a step"
+    if result.config["sync_bn"]:
+        sync += ", with sync_bn"
+    return [("Ranks", f"{result.world_size} on {hosts}, over {result.config['backend']}; {sync}")]
+
+
+def _setting_rows(result: RunResult) -> Rows:
+    config, dataset, environment = result.config, result.dataset, result.environment
+    switched_on = [name for name in options_with(Trait.SPEED_UP) if config.get(name)]
+    speed_ups = [name if config[name] is True else f"{name} {config[name]}" for name in switched_on]
+    device = f"{config['device']}: {hardware_words(environment)}, {units.count(config['threads'], 'thread')}"
+    if config["num_workers"]:
+        device += f", {units.count(config['num_workers'], 'loader worker')}"
+    images = f"{dataset['train_samples']:,} training and {dataset['test_samples']:,} test images"
+    rates = ", ".join(
+        f"{name} {config[name]:g}" for name in ("lr", "momentum", "weight_decay") if config[name] is not None
+    )
+    if config["lr_schedule"] != "constant":
+        rates += f", {config['lr_schedule']} decay"
+    return [
+        ("Device", f"{device}; torch {environment['versions']['torch']}"),
+        *_rank_rows(result),
+        ("Data", f"{dataset['name']}, {images}; {config['image_size']} px, {config['num_classes']} classes"),
+        ("Recipe", f"{config['recipe']}; {config['optimizer']} with {rates}; seed {config['seed']}"),
+        ("Speed-ups", ", ".join(speed_ups) or "none"),
+        *(("Resumed", f"after epoch {each['after_epoch']}, at {each['at']}") for each in result.restarts or []),
+        _file_row(result),
+    ]
+
+
+def _file_row(result: RunResult) -> tuple[str, str]:
+    return "Result file", str(result.path or "not written")

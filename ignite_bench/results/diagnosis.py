@@ -1,0 +1,117 @@
+"""From the parts of a step, each timed alone, to what limits the run."""
+
+from dataclasses import asdict, dataclass
+
+from ignite_bench.common import units
+from ignite_bench.results.limits import launch_remedy
+from ignite_bench.results.records import Record
+
+# Input or communication is called the limit once it takes this share of a step. Less is hard to tell from noise.
+LIMITING_SHARE = 0.2
+UNEXPLAINED_SHARE = 0.15
+LOW_USE = 0.3  # of the matrix-product rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """Seconds per step, on the slowest rank."""
+
+    run_seconds: float
+    loader_seconds: float
+    resident_seconds: float  # the step on a batch that is already on the device
+    solo_seconds: float  # the same without gradient sync
+    flops_per_step: float  # on one rank
+    matrix_flops_per_second: float
+    waited_for_launches: bool = False  # as the run's backlog showed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Means:
+    """What decides which remedy is open."""
+
+    cores: int  # a rank's share of the machine
+    has_half_hardware: bool
+    data_can_be_resident: bool
+
+
+def diagnose(parts: Parts, config: Record, means: Means) -> Record:
+    # The loader cannot cost more than it takes alone; any rest is the machine's drift.
+    waiting = min(max(parts.run_seconds - parts.resident_seconds, 0), parts.loader_seconds)
+    communication = max(parts.resident_seconds - parts.solo_seconds, 0)
+    achieved = parts.flops_per_step / parts.solo_seconds
+    use = achieved / parts.matrix_flops_per_second
+    if max(waiting, communication) < LIMITING_SHARE * parts.run_seconds:
+        verdict, remedy = "compute", "With all arithmetic at the matrix-product rate"
+        ideal = min(use, 1) * parts.solo_seconds + communication + waiting
+        seconds, advice = max(ideal, parts.loader_seconds), _for_compute(config, means, use)
+        if parts.waited_for_launches:
+            verdict, remedy = "launch", "With no wait for launches, and all arithmetic at the matrix-product rate"
+            advice = launch_remedy(config)
+    elif waiting >= communication:
+        verdict, remedy = "input", "With no wait for data"
+        seconds, advice = parts.resident_seconds, _for_input(config, means)
+    else:
+        verdict, remedy = "communication", "With no gradient sync"
+        seconds, advice = max(parts.solo_seconds + waiting, parts.loader_seconds), _for_communication(config)
+
+    explained = parts.resident_seconds + waiting
+    gain = explained / seconds
+    rate = gain * config["global_batch_size"] / parts.run_seconds
+    alone = f"the loader takes {units.duration(parts.loader_seconds)} a batch and the step "
+    alone += units.duration(parts.resident_seconds)
+    if config["backend"]:
+        alone += f" ({units.duration(parts.solo_seconds)} without gradient sync"
+        alone += ", but with --sync_bn's exchanges)" if config["sync_bn"] else ")"
+    if abs(explained / parts.run_seconds - 1) > UNEXPLAINED_SHARE:
+        alone += (
+            ". That does not add up to the run's step, so the machine's speed has varied and these figures are rough"
+        )
+    return {
+        "verdict": f"{verdict}-bound",
+        "predicted_samples_per_second": rate,
+        "predicted_gain": gain,
+        "achieved_flops_per_second": achieved,
+        "share_of_matrix_rate": use,
+        "next": advice,
+        **asdict(parts),
+        "findings": [
+            f"A step of the run took {units.duration(parts.run_seconds)}. Alone, {alone}.",
+            f"{remedy}, it would reach {units.rate(rate)}, {gain:.2f} times its speed.",
+            f"The step alone does {units.flops(achieved)}, {use:.0%} of the "
+            f"{units.flops(parts.matrix_flops_per_second)} measured for matrix products"
+            f"{' in fp32, which emulation uses' if config['emulate'] else ''}.",
+            f"Try next: {advice}",
+        ],
+    }
+
+
+def _for_input(config: Record, means: Means) -> str:
+    if config["resident_data"]:
+        return f"--batch_size {2 * config['batch_size']}, as the data is on the device and its cost is per batch"
+    if means.data_can_be_resident:
+        return "--resident_data"
+    if config["num_workers"] < means.cores:
+        return f"--num_workers {min(means.cores, max(2, 2 * config['num_workers']))}"
+    if not config["prefetch"]:
+        return "--prefetch"
+    return "more cores, faster storage or smaller files, as every core already has a loader worker"
+
+
+def _for_communication(config: Record) -> str:
+    if config["sync"] == "allreduce":
+        return "--sync fp16, which sends half the bytes; `doctor --backend` tests the links"
+    return f"--batch_size {2 * config['batch_size']}, which sends the same bytes for twice the images"
+
+
+def _for_compute(config: Record, means: Means, use: float) -> str:
+    if config["emulate"]:
+        return "--precision fp32, as emulation only costs time"
+    if config["stock"]:
+        return "--stock=false"
+    if config["precision"] in ("fp32", "tf32") and means.has_half_hardware:
+        return "--precision amp"
+    if config["device"] != "cpu" and not config["compile"]:
+        return "--compile"
+    if use < LOW_USE:
+        return f"--batch_size {2 * config['batch_size']}"
+    return "a faster device, or more of them with --backend"

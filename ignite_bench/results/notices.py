@@ -1,0 +1,93 @@
+"""Every warning that a result can hold: its code, and how its sentence is made from its figures.
+
+Code looks at a notice's code and figures, never at its sentence. A code keeps its meaning in later releases.
+"""
+
+import string
+from typing import Any
+
+from ignite_bench.common import units
+from ignite_bench.results.records import Notice
+
+_EMULATED = (
+    "{precision} is emulated: accuracy and overflow behave as on real hardware, but the time tells nothing about "
+    "AMP's speed. --emulate=false uses PyTorch's own kernels."
+)
+_SLOW_RANK = (
+    "without gradient sync its step takes {seconds:time}, against {usual_seconds:time} on the others, who wait for it."
+)
+
+SENTENCES = {
+    # The data
+    "missing_training_files": "The dataset lacks {files}, so an epoch covers only the other training files.",
+    "files_passed_over": "{files:file}, such as {example}, will not be used: outside any class folder, a broken link, "
+    "or without the ending of a format that is read.",
+    "test_split_unused": "{folder} is not used. {cause}",
+    "no_test_set": "There is no labelled val or test folder beside a train folder, so accuracy is not evaluated.",
+    "photo_crops": "These images get imagenet-resnet50's random resized crops at {image_size} px, "
+    "not the augmentation of {recipe}.",
+    "skipped_images": "--skip_corrupt left out {images:image}; doctor --deep lists them. {example}",
+    # The settings
+    "emulated": _EMULATED,
+    "emulated_without_hardware": "This device has no {half_type} hardware. " + _EMULATED,
+    "slow_half_fallback": "This device has no {half_type} hardware. "
+    "PyTorch's fallback can be many times slower than fp32; --emulate avoids it.",
+    "fp32_batch_norm": "The weights of {classes} stay in fp32; only BatchNorm2d's are cast.",
+    "skipped_steps": "Loss scaling skipped {skipped:,} of {steps:step}. Those learn nothing and may take less time. "
+    "Run longer, so that the scale settles, set a lower --loss_scale, or use --precision amp-bf16.",
+    "channels_last_dropped": "{model} cannot run with channels innermost ({cause}), "
+    "so channels_last and lower_convs are off.",
+    "no_warm_up": "With --warmup_steps 0, start-up costs such as autotuning and compiling are in the time.",
+    "short_warm_up": "Recording CUDA graphs takes three steps, so some of it may be timed. Raise --warmup_steps.",
+    "evaluated_only_at_end": "Time to accuracy is the whole run's, as only its end is evaluated. Use --evaluate epoch.",
+    "sync_bn_in_phases": "What --sync_bn exchanges counts as forward and backward, not as communication.",
+    "graph_memory_unseen": "Under cudaMallocAsync, peak memory leaves out the CUDA graph's. Use the native allocator.",
+    "cudnn_choices_kept": "cuDNN keeps the algorithms that an earlier run in this process chose, so --cudnn_benchmark "
+    "may have no effect. Compare it in separate processes.",
+    # The machine
+    "too_many_threads": "{threads} threads share {cores} cores, which slows the run. Use --threads {fitting}.",
+    "too_many_ranks": "{threads} threads share {cores} cores, which slows the run. Use fewer ranks.",
+    "unsupported_gpu": "This machine has {gpu}, which is not supported, so these figures are the CPU's.",
+    "ranks_share_a_gpu": "Ranks {ranks} share one GPU ({uuid}), so each gets only a part of it. "
+    "Start one rank per GPU, and check CUDA_VISIBLE_DEVICES and the launcher's GPU binding.",
+    "separate_slurm_tasks": "srun started {tasks} tasks on this node, and each is a run of its own that shares the "
+    "node with the others. For one run on all of them, add --backend nccl or gloo.",
+    "too_few_slurm_tasks": "Slurm gave this node's tasks {gpus} GPUs, and they use {used}. "
+    "Start 1 or {gpus} tasks on each node.",
+    "idle_slurm_gpus": "Slurm gave this node's tasks {gpus} GPUs, and they use {used}. "
+    "Add --backend nccl to use them all.",
+    "straggler": "Rank {rank} ({device} on {host}) is a straggler: "
+    f"{_SLOW_RANK} Check that device, its data and what else runs there.",
+    "slow_host": "Rank {rank} ({device} on {host}) is held back by its host, not by its GPU: "
+    f"{_SLOW_RANK} Check that rank's cores and data; --cuda_graph takes the launches off the host.",
+    "gpu_throttled": "The GPU of rank {rank} was throttled ({reasons}), so the run was slowed. "
+    "Check cooling and power.",
+    "gpu_shared": "The GPU of rank {rank} was shared with other processes ({others}), which spoils the time. Free it.",
+    "uncorrected_ecc": "The GPU of rank {rank} has had uncorrected ECC errors ({errors}). Have its memory checked.",
+    "corrected_ecc": "The GPU of rank {rank} corrected ECC errors during the run ({errors}). Watch it.",
+    # Files and restarts
+    "checkpoint_not_written": "A checkpoint could not be written to {folder}: {cause}. The last good one is kept.",
+    "trace_not_written": "The trace was not written. {cause}",
+    "tensorboard_stopped": "TensorBoard logging to {folder} stopped: {cause}. Check that disk.",
+    "output_appeared": "{path} appeared during the run and was kept; this result is beside it.",
+    "began_again": "No checkpoint was found, so the run began again. Its earlier figures are in {path}.",
+    "already_finished": "The checkpoint's run had finished, so nothing was trained: timings and machine are its own.",
+    "two_machines": "The figures mix two machines: {before} up to epoch {epoch}, and {after} after it. "
+    "Compare by epoch.",
+    "failed_after_measuring": "The run failed after its measurement, which leaves the figures valid. {cause}",
+    "from_checkpoint": "{warning}",  # one that was written before warnings had codes
+}
+
+
+class _Wording(string.Formatter):
+    """A list is joined with commas, {x:time} is a duration, and {x:noun} is a count of that noun."""
+
+    def format_field(self, value: Any, spec: str) -> str:
+        if spec.isalpha():
+            return units.duration(value) if spec == "time" else units.count(value, spec)
+        return ", ".join(map(str, value)) if isinstance(value, list) else format(value, spec)
+
+
+def notice(code: str, **figures: object) -> Notice:
+    """The figures must be plain values, as they are stored."""
+    return {"code": code, "figures": figures, "text": _Wording().format(SENTENCES[code], **figures)}

@@ -1,0 +1,155 @@
+"""The records within a result. They are plain dicts, whose types msgspec checks when a file is loaded.
+
+A key is required only if every release has written it, also for `attach`, whose users fill in figures of their own.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import msgspec
+from typing_extensions import Required, TypedDict
+
+from ignite_bench.options.config import OPTIONS
+
+LARGEST = 10**18  # beyond any time, count or rate, and small enough to multiply
+
+Record = dict[str, Any]
+Scalar = str | float | bool | None
+Amount = Annotated[float, msgspec.Meta(ge=0, lt=LARGEST)]
+Whole = Annotated[int, msgspec.Meta(ge=0, lt=LARGEST)]
+Count = Annotated[int, msgspec.Meta(gt=0, lt=LARGEST)]
+FlopRate = Annotated[float, msgspec.Meta(ge=0, lt=1e36)]  # a large cluster does more than LARGEST
+Loss = Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)] | None
+Status = Literal["running", "completed", "interrupted", "diverged", "out_of_memory", "failed"]
+
+if TYPE_CHECKING:
+    StoredOptions = Record
+else:
+    _label = str | bool | Literal[0] | None  # `attach` has stored a false one as it was given
+    _types = dict.fromkeys(OPTIONS, Scalar) | {"model": _label, "precision": _label, "device": str | None}
+    _types |= dict.fromkeys(("batch_size", "global_batch_size", "target_accuracy"), Amount | None)
+    StoredOptions = TypedDict("StoredOptions", _types, total=False)
+
+
+class Notice(TypedDict):
+    code: str
+    figures: Record
+    text: str
+
+
+class Restart(TypedDict, total=False):
+    at: str
+    after_epoch: Whole
+    warmup_seconds: Amount
+
+
+class SweepPlace(TypedDict):
+    id: str
+    position: Whole
+    repeat: Whole
+    repeats: Count
+    setting: dict[str, Scalar]
+
+
+class Device(TypedDict, total=False):
+    device: str
+    name: Required[str]
+    memory_bytes: Amount
+    half_types: list[str]
+    capability: str | None
+    has_tf32: bool
+    uuid: str | None
+
+
+class Environment(TypedDict, total=False):
+    devices: list[Device]
+    driver: str | None
+    cpu: str
+    cores: Count
+    threads: Count
+    platform: str
+    versions: dict[str, Scalar]
+    tf32: dict[str, bool]
+    cudnn: dict[str, bool]
+    deterministic_algorithms: bool
+    variables: dict[str, Scalar]
+
+
+class DatasetFacts(TypedDict, total=False):
+    name: str | None
+    format: str
+    synthetic: bool | None
+    num_classes: Whole | None
+    train_samples: Whole | None
+    test_samples: Whole | None
+    fingerprint: str | None
+    full_epoch_steps: Whole
+    skipped_images: Whole
+
+
+class Rank(TypedDict, total=False):
+    rank: Whole
+    host: Required[str]
+    device: str
+    name: str
+    solo_step_seconds: list[Amount]
+    solo_backlog_seconds: Amount
+
+
+class Arithmetic(TypedDict, total=False):
+    flops_per_sample: Required[Amount]
+    number_type: Required[str]
+    peak_flops_per_second: Required[FlopRate]
+    peak_published_for: str | None
+    model_reads_values: bool
+
+
+class Scores(TypedDict, total=False):
+    accuracy: Amount | None
+    top5: Amount | None
+    loss: Loss
+    samples: Amount | None
+
+
+class Epoch(TypedDict, total=False):
+    seconds: Required[Amount]
+    steps: Whole
+    samples: Required[Amount]
+    complete: Required[bool]
+    loss: Loss
+    accuracy: Amount | None
+    test: Scores | None
+    backlog_seconds: list[Amount]
+    loader_wait_seconds: Amount
+
+
+class Summary(TypedDict, total=False):
+    mean_epoch_seconds: Annotated[float, msgspec.Meta(gt=1 / LARGEST, lt=LARGEST)] | None
+    stdev_epoch_seconds: Amount | None
+    shortened: bool | None
+    estimated_full_epoch_seconds: Amount | None
+    samples_per_second: Amount | None
+    median_step_seconds: Amount | None
+    p95_step_seconds: Amount | None
+    peak_memory_bytes: Amount | None
+    model_flops_per_second: FlopRate | None
+    mfu: Amount | None
+    limited_by: str | None
+    seconds_to_accuracy: Amount | None
+    epochs_to_accuracy: Count | None
+    sync_bytes_per_step: Amount
+    stragglers: list[Whole]
+
+
+class Diagnosis(TypedDict):
+    """Its other keys are the figures that diagnosis.py adds."""
+
+    verdict: str
+    findings: list[str]
+
+
+class GpuReport(TypedDict, total=False):
+    rank: Whole
+    joules_per_image: Amount | None
+    energy_from: str | None
+    throttle_reasons: list[str]
+    samples: dict[str, list[float]]

@@ -1,0 +1,136 @@
+"""What a run measured. The attributes mirror the result file; docs/results.md describes them."""
+
+import json
+import math
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ignite_bench.common.display import Displayable
+from ignite_bench.common.errors import ResultFileError
+from ignite_bench.common.files import write_atomically
+from ignite_bench.results.records import (
+    Amount,
+    Arithmetic,
+    Count,
+    DatasetFacts,
+    Diagnosis,
+    Environment,
+    Epoch,
+    GpuReport,
+    Loss,
+    Notice,
+    Rank,
+    Record,
+    Restart,
+    Scalar,
+    Scores,
+    Status,
+    StoredOptions,
+    Summary,
+    SweepPlace,
+)
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(kw_only=True, repr=False)
+class RunResult(Displayable):
+    schema_version: int = SCHEMA_VERSION
+    status: Status
+    error: str | None = None
+    started_at: str
+    run_id: str | None = None
+    process_id: str | None = None
+    restarts: list[Restart] | None = None
+    sweep: SweepPlace | None = None
+    given_options: dict[str, Scalar] | None = None
+    config: StoredOptions
+    environment: Environment
+    dataset: DatasetFacts
+    world_size: Count
+    ranks: list[Rank] = field(default_factory=list)
+    parameters: Amount | None = None
+    model_fingerprint: str | None = None
+    arithmetic: Arithmetic | None = None
+    emulated: bool
+    warmup_seconds: Amount
+    warnings: list[str]
+    notices: list[Notice] | None = None
+    summary: Summary
+    metrics: dict[str, Scores]
+    phases: dict[str, Amount] | None = None
+    diagnosis: Diagnosis | None = None
+    telemetry: list[GpuReport] = field(default_factory=list)
+    skipped_steps: Amount
+    epochs: list[Epoch]
+    step_seconds: list[Amount]
+    step_losses: list[Loss]
+
+    # Neither of these is a field of the file.
+    path: Path | None = field(default=None, compare=False)
+    unknown_fields: Record = field(default_factory=dict)  # kept, so that loading and saving loses nothing
+
+    def __repr__(self) -> str:
+        return f"<RunResult {self.config.get('model')} {self.config.get('precision')}: {self.status}>"
+
+    def to_dict(self) -> Record:
+        """The content of the result file, with None for numbers that are not finite."""
+        stored = {name: value for name in _STORED if (value := getattr(self, name)) is not None}
+        content: Record = _strict(stored | self.unknown_fields)
+        return content
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        target = Path(path).expanduser()
+        text = json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
+        write_atomically(target, text.encode(), overwrite)
+        self.path = target
+
+
+_STORED = [declared.name for declared in fields(RunResult) if declared.name not in ("path", "unknown_fields")]
+
+
+def load(path: str | os.PathLike[str]) -> RunResult:
+    """Read a result file."""
+    source = Path(path).expanduser()
+    try:
+        content = _parsed(source.read_bytes())
+    except OSError as error:
+        raise ResultFileError(f"Cannot read {source}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise ResultFileError(f"{source} is not valid JSON ({error}). Use an intact copy of the result.") from error
+
+    version = content.get("schema_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise ResultFileError(f"{source} has no schema_version. Give a file that ignite_bench wrote.")
+    if version > SCHEMA_VERSION:
+        raise ResultFileError(f"{source} has format {version}, newer than {SCHEMA_VERSION}. Upgrade ignite_bench.")
+    known = {name: value for name in _STORED if (value := content.pop(name, None)) is not None}
+    try:
+        msgspec.convert(known, RunResult)  # only as a check, since its answer would lack the keys that it does not know
+    except ValueError as error:
+        cause = str(error).replace("$.", "")
+        raise ResultFileError(f"{source} is damaged: {cause}. Use an intact copy of it.") from error
+    return RunResult(**known, path=source, unknown_fields=content)
+
+
+def _parsed(content: bytes) -> Any:
+    try:
+        return msgspec.json.decode(content)  # several times as quick on the long lists of steps
+    except ValueError:
+        return json.loads(content)  # also takes a BOM, UTF-16, and paths that are not valid Unicode
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return finite_or_none(value) if isinstance(value, float) else value
+
+
+def finite_or_none(number: float) -> float | None:
+    return number if math.isfinite(number) else None

@@ -1,0 +1,50 @@
+"""The figures of a result's summary."""
+
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from ignite_bench.results.limits import find_limit, utilisation
+from ignite_bench.results.records import Epoch, Summary
+from ignite_bench.results.result import RunResult
+
+
+def summary_of(result: RunResult, full_epoch_samples: int | None) -> Summary:
+    config = result.config
+    if full_epoch_samples is None:
+        full_epoch_samples = result.dataset.get("full_epoch_steps", 0) * (config.get("global_batch_size") or 0)
+    summary = summarise(result.epochs, result.step_seconds, full_epoch_samples) | {"peak_memory_bytes": None}
+    summary |= utilisation(result.arithmetic, summary["samples_per_second"])
+    summary |= find_limit(result.epochs, config, result.arithmetic)
+    if target := config.get("target_accuracy"):
+        summary |= time_to_accuracy(result.epochs, target)
+    return summary
+
+
+def summarise(epochs: Sequence[Epoch], step_seconds: Sequence[float], full_epoch_samples: int) -> Summary:
+    """`full_epoch_samples` is what one pass over the training set would hold. Without steps, every figure is None."""
+    finished = [epoch["seconds"] for epoch in epochs if epoch["complete"]]
+    seconds = sum(epoch["seconds"] for epoch in epochs)
+    rate = sum(epoch["samples"] for epoch in epochs) / seconds if epochs else None
+    shortened = bool(epochs) and all(epoch["samples"] < full_epoch_samples for epoch in epochs)
+    return {
+        "mean_epoch_seconds": statistics.fmean(finished) if finished else None,
+        "stdev_epoch_seconds": statistics.stdev(finished) if len(finished) > 1 else None,
+        "shortened": shortened,
+        "estimated_full_epoch_seconds": full_epoch_samples / rate if shortened and rate else None,
+        "samples_per_second": rate,
+        "median_step_seconds": statistics.median(step_seconds) if epochs else None,
+        "p95_step_seconds": float(np.percentile(step_seconds, 95)) if epochs else None,
+    }
+
+
+def reaches(epoch: Epoch, accuracy: float | None) -> bool:
+    return accuracy is not None and ((epoch.get("test") or {}).get("accuracy") or 0) >= accuracy
+
+
+def time_to_accuracy(epochs: Sequence[Epoch], accuracy: float) -> Summary:
+    """Measured training time only, as evaluation is outside the clock."""
+    count = next((number for number, epoch in enumerate(epochs, 1) if reaches(epoch, accuracy)), None)
+    seconds = sum(epoch["seconds"] for epoch in epochs[:count]) if count else None
+    return {"seconds_to_accuracy": seconds, "epochs_to_accuracy": count}

@@ -1,0 +1,67 @@
+"""Whether a run may continue the one in a checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ignite_bench.common.errors import CheckpointError
+from ignite_bench.options.command_line import as_typed
+from ignite_bench.options.config import UNSET, options_with, without
+from ignite_bench.options.option import Trait
+from ignite_bench.results.labels import hardware_words
+from ignite_bench.results.notices import notice
+from ignite_bench.results.records import Notice, Record
+from ignite_bench.results.result import RunResult
+
+
+def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
+    before, after = _settings(earlier), _settings(now)
+    given = {*(earlier.given_options or ()), *(now.given_options or ())}
+    for name in set(options_with(Trait.FOLLOWS_MACHINE)) - given:  # a requeued job may land elsewhere
+        del before[name]
+    is_scheduled = before["lr_schedule"] != "constant"
+    if not is_scheduled and after["max_epochs"] >= before["max_epochs"]:
+        del before["max_epochs"]
+    differences = [
+        f"  --{name} was {as_typed(value)}, and is {as_typed(after.get(name))}"
+        + f", on which the {before['lr_schedule']} schedule depends" * (is_scheduled and name == "max_epochs")
+        for name, value in before.items()
+        if value != after.get(name)
+    ]
+    if earlier.world_size != now.world_size:
+        differences.append(f"  the ranks were {earlier.world_size}, and are {now.world_size}")
+    if earlier.dataset["fingerprint"] != now.dataset["fingerprint"]:
+        differences.append(f"  the data was {_data(earlier)}, and is {_data(now)}")
+    # Another Python or library may give the same model another fingerprint.
+    can_tell = earlier.model_fingerprint and earlier.environment["versions"] == now.environment["versions"]
+    if can_tell and earlier.model_fingerprint != now.model_fingerprint:
+        differences.append(f"  {now.config['model']} builds another model than it did then")
+    if differences:
+        remedy = "Use the earlier settings, or another --checkpoint_dir."
+        raise CheckpointError("\n".join([f"{path} belongs to another run:", *differences, remedy]))
+
+
+def moved_notices(earlier: RunResult, now: RunResult, epoch: int) -> list[Notice]:
+    before, after = _machine(earlier), _machine(now)
+    return [notice("two_machines", before=before, after=after, epoch=epoch)] if before != after else []
+
+
+def binding(options: Mapping[str, Any]) -> Record:
+    """Those that a restart must keep."""
+    return without(Trait.FREE_ON_RESUME | Trait.OUTPUT, options)
+
+
+def _settings(run: RunResult) -> Record:
+    """An option that is newer than the run had its default, unless that is left open."""
+    defaults = {name: value for name, value in UNSET.items() if value is not None}
+    return binding(defaults | run.config | {"device": run.config["device"].partition(":")[0]})
+
+
+def _data(run: RunResult) -> str:
+    return "{name} with {train_samples:,} training images and the fingerprint {fingerprint}".format(**run.dataset)
+
+
+def _machine(run: RunResult) -> str:
+    driver = f", driver {run.environment['driver']}" if run.environment["driver"] else ""
+    use = f"{run.config['threads']} threads, {run.config['num_workers']} workers"
+    return f"{hardware_words(run.environment)} (torch {run.environment['versions']['torch']}{driver}, {use})"

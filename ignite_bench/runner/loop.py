@@ -1,0 +1,96 @@
+"""The timed epochs, and in which order things happen after a log window and after an epoch, all off the clock."""
+
+import math
+
+from ignite.engine import Events
+
+from ignite_bench.handlers.ranks import barrier
+from ignite_bench.handlers.windows import LogWindows
+from ignite_bench.options.config import Settings
+from ignite_bench.results.records import Scores
+from ignite_bench.results.statistics import reaches
+from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
+from ignite_bench.runner.recording import Recording
+from ignite_bench.training.evaluation import evaluate
+from ignite_bench.training.learner import Learner
+from ignite_bench.training.schedules import Schedule
+from ignite_bench.training.step import quiet_engine
+from ignite_bench.workloads.workload import Feed
+
+
+class EpochLoop:
+    def __init__(
+        self, learner: Learner, feed: Feed, settings: Settings, recording: Recording, checkpoints: Checkpoints
+    ) -> None:
+        self._learner, self._feed, self._settings = learner, feed, settings
+        self._recording, self._checkpoints = recording, checkpoints
+        self._result, self._progress, self._board = recording.result, recording.progress, recording.board
+        self._trainer = trainer = quiet_engine(learner.step)
+        self._windows = LogWindows(learner.device, learner.objective.count, learner.objective.hits, feed.waited_seconds)
+        self._windows.attach(trainer, self._after_window)
+        if resumed_after := len(self._result.epochs):
+            self._windows.continue_after(self._result.steps)
+            lengths = {"epoch_length": len(feed.train), "max_epochs": settings.max_epochs}
+            trainer.load_state_dict({"epoch": resumed_after} | lengths)
+        Schedule(learner.optimizer, settings, settings.max_epochs, len(feed.train)).attach_to(trainer)
+        learner.phases.attach(trainer)
+        trainer.add_event_handler(Events.EPOCH_STARTED, self._before_epoch)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+        trainer.add_event_handler(Events.TERMINATE, self._record_epoch)  # one that is stopped is not completed
+
+    def run(self) -> bool:
+        """Trains and evaluates. False if the loss diverged."""
+        self._progress.follow(self._trainer.state, self._windows, self._settings.max_time, self._settings.log_every)
+        if self._result.has_epochs_left:
+            self._trainer.run(self._feed.train, max_epochs=self._settings.max_epochs)
+        self._progress.show_end()
+        if self._windows.has_diverged:
+            return False
+        metrics = {}
+        if self._settings.evaluate != "none":
+            self._progress.say("Evaluating")
+            test = self._test_scores()
+            metrics = {"train": evaluate(self._learner, self._feed.evaluation("train")), "test": test}
+        self._recording.finish(metrics)
+        return True
+
+    def _before_epoch(self) -> None:
+        self._feed.train.epoch = self._trainer.state.epoch
+        self._recording.start_watching()
+        # Ranks start together, or one's work off the clock would be on the clock of those who wait.
+        barrier()
+
+    def _after_window(self) -> None:
+        windows = self._windows
+        self._result.update(steps=windows.steps[len(self._result.steps) :])
+        self._learner.phases.read_marks()
+        self._board.log_window(windows.latest)
+        self._progress.show_window()
+        if windows.has_diverged or windows.measured_seconds >= (self._settings.max_time or math.inf):
+            self._trainer.terminate()
+
+    def _after_epoch(self) -> None:
+        self._record_epoch()
+        if self._settings.evaluate == "epoch":
+            self._test_scores()
+        self._recording.notify(self._checkpoints.save(self._trainer))
+        self._recording.save()
+        self._board.log_epoch(epoch := self._result.epochs[-1], self._trainer.state.iteration)
+        self._progress.show_epoch(epoch)
+        if reaches(epoch, self._settings.target_accuracy):
+            self._trainer.terminate()
+
+    def _record_epoch(self) -> None:
+        self._recording.stop_watching()
+        if epoch := self._windows.close_epoch(len(self._feed.train)):
+            self._recording.add_epoch(epoch)
+
+    def _test_scores(self) -> Scores:
+        """Of the model after the latest epoch, which is evaluated only once."""
+        epoch = self._result.epochs[-1]
+        if (scores := epoch.get("test")) is None:
+            self._learner.sync.align()
+            scores = evaluate(self._learner, self._feed.evaluation("test"))
+            self._result.set_epoch(len(self._result.epochs), epoch | {"test": scores})
+            self._board.log_test(scores, len(self._result.steps))
+        return scores

@@ -1,0 +1,41 @@
+"""Peak memory and GPU telemetry, which cover the epochs and nothing between them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from ignite_bench.handlers.memory import PeakMemory
+from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.machine.telemetry import Telemetry
+from ignite_bench.results.records import Epoch, GpuReport, Summary
+from ignite_bench.results.result import RunResult
+
+
+class Meters:
+    def __init__(self, device: torch.device, earlier: RunResult, counts_what_is_held: bool = False) -> None:
+        """`earlier` has the readings from before a restart, if there was one."""
+        self._memory = PeakMemory(device, counts_what_is_held)
+        self._memory.bytes = int(earlier.summary.get("peak_memory_bytes") or 0)
+        self._telemetry = Telemetry(device, earlier.telemetry)
+        self._watching: ExitStack | None = None
+
+    def start(self) -> None:
+        if self._watching is None:
+            self._watching = ExitStack()
+            self._watching.enter_context(self._memory.watch())
+            self._watching.enter_context(self._telemetry.watch())
+
+    def stop(self) -> None:
+        watching, self._watching = self._watching, None
+        if watching:
+            watching.close()
+
+    def close(self) -> None:
+        self.stop()
+        self._telemetry.close()
+
+    def readings(self, epochs: Sequence[Epoch]) -> tuple[Summary, list[GpuReport]]:
+        """Every rank must call it."""
+        rate = sum(epoch["samples"] for epoch in epochs) / sum(epoch["seconds"] for epoch in epochs)
+        return {"peak_memory_bytes": max(from_all_ranks(self._memory.bytes))}, self._telemetry.reports(rate)

@@ -1,0 +1,98 @@
+"""One rank's run, from options to result. Every rank ends up with the same figures."""
+
+from contextlib import ExitStack, closing
+
+import ignite.distributed as idist
+from torch import nn
+
+from ignite_bench.common.errors import BenchError, RunError, smaller_batch
+from ignite_bench.machine.cores import RankShare, share_of_this_rank
+from ignite_bench.machine.devices import select_device
+from ignite_bench.machine.environment import describe_environment
+from ignite_bench.machine.torch_state import torch_state
+from ignite_bench.options.config import RunConfig, Settings
+from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.results.builder import ResultBuilder, process_id
+from ignite_bench.results.file import ResultFile
+from ignite_bench.results.result import RunResult
+from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
+from ignite_bench.runner.loop import EpochLoop
+from ignite_bench.runner.notices import device_notices, setting_notices
+from ignite_bench.runner.profiling.parts import time_the_parts
+from ignite_bench.runner.profiling.trace import write_trace
+from ignite_bench.runner.rank_checks import check_ranks_agree
+from ignite_bench.runner.recording import Recording, describe_model
+from ignite_bench.runner.resolution import resolve
+from ignite_bench.training.learner import build_learner
+from ignite_bench.training.speed_ups import speed_up
+from ignite_bench.training.warmup import time_solo_steps, warm_up
+from ignite_bench.workloads.workload import Workload
+
+
+def run_rank(asked: RunConfig, result: ResultBuilder, file: ResultFile | None = None) -> RunResult:
+    """After an error, `result` holds what was measured until then."""
+    try:
+        share = share_of_this_rank(select_device(asked.device))
+        settings, workload = resolve(asked, share)
+        with torch_state(settings, share.device, settings.seed, PRECISIONS[settings.precision].tf32):
+            settings, model = prepare_model(asked, settings, workload, share, result)
+            train(model, workload, settings, share, result, file)
+    except BenchError:
+        raise
+    except Exception as error:
+        remedy = smaller_batch(result.known.config.get("batch_size"), asked.global_batch_size)
+        raise RunError.caused_by(error, remedy) from error
+    return result.build("completed")
+
+
+def prepare_model(
+    asked: RunConfig, settings: Settings, workload: Workload, share: RankShare, result: ResultBuilder
+) -> tuple[Settings, nn.Module]:
+    """Builds the model on the CPU, and describes the run. The settings lose the speed-ups that it cannot take."""
+    dataset, data_notices = workload.describe(settings)
+    check_ranks_agree(settings, dataset["fingerprint"])
+    model = workload.build_model(settings)
+    result.update(**describe_model(model, settings))
+    settings, model_notices = speed_up(model, workload, settings, asked)
+    environment = describe_environment(share.device)
+    result.update(config=settings.to_dict(), dataset=dataset, environment=environment)
+    result.update(world_size=share.ranks, emulated=settings.emulate, process_id=process_id())
+    result.notify([*model_notices, *device_notices(asked.device, environment["devices"]), *data_notices])
+    result.notify(setting_notices(settings, share.device))
+    return settings, model
+
+
+def train(
+    model: nn.Module,
+    workload: Workload,
+    settings: Settings,
+    share: RankShare,
+    result: ResultBuilder,
+    file: ResultFile | None,
+) -> None:
+    with ExitStack() as cleanup:
+        checkpoints = cleanup.enter_context(closing(Checkpoints(settings, result)))
+        recording = cleanup.enter_context(closing(Recording(result, file, share.device, settings)))
+        feed = cleanup.enter_context(closing(workload.open_feed(settings, share.device, idist.get_rank())))
+        learner = build_learner(model, workload.objective(settings), settings, share.device, feed.prepare)
+        cleanup.callback(learner.close)
+        recording.begin(learner, feed)
+
+        if is_warmed_up := settings.warmup_steps > 0 or settings.cuda_graph:
+            with recording.timing_warm_up():
+                recording.note_arithmetic()
+                warm_up(learner, feed.train, settings.warmup_steps)
+        can_work_alone = share.ranks > 1 and settings.warmup_steps > 0 and not settings.sync_bn
+        recording.note_start(time_solo_steps(learner, feed.train) if can_work_alone else None)
+        checkpoints.restore(learner, feed)
+
+        if not EpochLoop(learner, feed, settings, recording, checkpoints).run():
+            return
+        if not is_warmed_up:  # earlier, counting would have been a warm-up
+            recording.note_arithmetic()
+        if settings.diagnose:
+            recording.progress.say("Timing the loader and the step alone")
+            result.update(diagnosis=time_the_parts(learner, feed, share, result.build("running")))
+        if settings.trace:
+            recording.progress.say("Tracing")
+            recording.notify(write_trace(learner, feed.train, settings))

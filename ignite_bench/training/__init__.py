@@ -1,0 +1,1 @@
+"""The one train step, its warm-up, and evaluation, for any workload."""

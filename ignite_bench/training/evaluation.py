@@ -1,0 +1,33 @@
+"""Scoring the model at the run's precision."""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
+
+import torch
+
+from ignite_bench.handlers.metrics import Scoreboard
+from ignite_bench.results.records import Scores
+from ignite_bench.training.learner import Learner
+from ignite_bench.training.step import quiet_engine
+from ignite_bench.workloads.workload import Batch
+
+
+def evaluate(learner: Learner, shard: Iterable[Batch]) -> Scores:
+    """With several ranks, each must call it with its own shard."""
+    objective, forward = learner.objective, partial(learner.precision.forward, learner.model)
+    engine = quiet_engine(lambda engine, batch: objective.predict(forward, batch))
+    scoreboard = Scoreboard(objective.metrics(learner.device), objective.count).attach(engine)
+    # Autotuning for the last batch's shape would empty the allocator's cache, at the next epoch's cost.
+    autotunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    learner.model.eval()
+    try:
+        # A shard can be empty, and skipped samples can leave it shorter than planned.
+        batches = iter(shard)
+        if (first := next(batches, None)) is not None:
+            with torch.no_grad():
+                engine.run(chain([first], batches))
+    finally:
+        learner.model.train()
+        torch.backends.cudnn.benchmark = autotunes
+    return scoreboard.compute()

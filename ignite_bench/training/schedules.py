@@ -1,0 +1,37 @@
+"""The learning rate at each step."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import ParamScheduler
+
+from ignite_bench.options.declarations import OptimizerSettings
+
+# From the share of the steps after warm-up that is done, to the share of --lr.
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+class Schedule(ParamScheduler):
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, settings: OptimizerSettings, epochs: int, epoch_steps: int
+    ) -> None:
+        super().__init__(optimizer, "lr")
+        self._peak, self._decay = settings.lr, SCHEDULES[settings.lr_schedule]
+        self._rising_steps = round(settings.lr_warmup_epochs * epoch_steps)
+        self._falling_steps = epochs * epoch_steps - self._rising_steps
+
+    def attach_to(self, trainer: Engine) -> None:
+        self.event_index = trainer.state.iteration  # of a resumed run
+        if self._rising_steps or self._decay is not SCHEDULES["constant"]:
+            trainer.add_event_handler(Events.ITERATION_STARTED, self)
+
+    def get_param(self) -> float:
+        if self.event_index < self._rising_steps:
+            return self._peak * (self.event_index + 1) / self._rising_steps
+        return self._peak * self._decay((self.event_index - self._rising_steps) / self._falling_steps)

@@ -1,0 +1,56 @@
+"""Averaging gradients with DistributedDataParallel, whole or as fp16."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ignite_bench.training.precision.policy import Precision
+from ignite_bench.training.sync.base import Buckets, Sync, average_over_ranks, running_statistics
+
+# The older name warns from torch 2.13 on.
+SYNC_BUFFERS = next(
+    name
+    for name in ("forward_sync_buffers", "broadcast_buffers")
+    if name in inspect.signature(DistributedDataParallel).parameters
+)
+
+
+class AllReduce(Sync):
+    module: DistributedDataParallel
+    has_ranks = True
+
+    def __init__(self, model: nn.Module, precision: Precision, buckets: Buckets) -> None:
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        options: dict[str, Any] = {SYNC_BUFFERS: False}  # training never reads them, and `align` averages them
+        self.module = DistributedDataParallel(
+            model, bucket_cap_mb=buckets.megabytes, gradient_as_bucket_view=buckets.as_views, **options
+        )
+        if buckets.are_captured:  # or DDP would time every hundredth step, which a capture does not allow
+            self.module._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+
+    def align(self) -> None:
+        average_over_ranks(running_statistics(self.module))
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        with super().switched_off(), self.module.no_sync():
+            yield
+
+    @property
+    def bytes_per_step(self) -> float:
+        return sum(parameter.nbytes for parameter in self._parameters)
+
+
+class HalfAllReduce(AllReduce):
+    def __init__(self, model: nn.Module, precision: Precision, buckets: Buckets) -> None:
+        super().__init__(model, precision, buckets)
+        self.module.register_comm_hook(None, fp16_compress_hook)
+
+    @property
+    def bytes_per_step(self) -> float:
+        return sum(2 * parameter.numel() for parameter in self._parameters)

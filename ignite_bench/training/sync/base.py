@@ -1,0 +1,75 @@
+"""What the train step and the runner need from a strategy."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ignite_bench.kernels.strides import in_memory_order
+from ignite_bench.training.precision.policy import Precision
+
+
+class Buckets(NamedTuple):
+    """How DistributedDataParallel holds the gradients."""
+
+    megabytes: int | None
+    as_views: bool
+    are_captured: bool
+
+
+class Sync:
+    """A single rank's, which has nothing to share. The train step calls `module`, not the bare model."""
+
+    is_on = True
+    has_ranks = False
+
+    def __init__(self, model: nn.Module, precision: Precision, buckets: Buckets) -> None:
+        self.module = model
+
+    def after_update(self) -> None:
+        """Runs once the optimizer has stepped."""
+
+    def align(self) -> None:
+        """Make every rank's model the same, for evaluation."""
+
+    def restart(self) -> None:
+        """Forget the warm-up."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's, in tensors and plain values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it after warm-up."""
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        self.is_on = False
+        try:
+            yield
+        finally:
+            self.is_on = True
+
+    @property
+    def bytes_per_step(self) -> float:
+        """What a rank hands to the backend, on average."""
+        return 0
+
+
+@torch.no_grad()
+def average_over_ranks(tensors: Sequence[Tensor]) -> None:
+    """In place, as one message."""
+    if not tensors:
+        return
+    views = [in_memory_order(tensor) for tensor in tensors]
+    message = torch.cat([view.reshape(-1) for view in views]).div_(dist.get_world_size())
+    dist.all_reduce(message)
+    parts = message.split([view.numel() for view in views])
+    torch._foreach_copy_(views, [part.view(view.shape) for part, view in zip(parts, views, strict=True)])
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in model.buffers() if buffer.is_floating_point()]

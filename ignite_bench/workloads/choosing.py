@@ -1,0 +1,24 @@
+"""From the options to their workload."""
+
+import torch
+
+from ignite_bench.options.config import RunConfig
+from ignite_bench.workloads.vision.datasets.opening import download_if_missing, open_dataset
+from ignite_bench.workloads.vision.factories import find_factory
+from ignite_bench.workloads.vision.workload import ImageClassification
+from ignite_bench.workloads.workload import Workload
+
+
+def check_workload_is_known(config: RunConfig) -> None:
+    """Quick, so that a wrong name is refused before any process starts."""
+    if config.model is not None:
+        find_factory(config.model)
+
+
+def fetch_workload(config: RunConfig) -> None:
+    """One process on each node does it, before any opens the workload."""
+    download_if_missing(config)
+
+
+def open_workload(config: RunConfig, device: torch.device) -> Workload:
+    return ImageClassification(open_dataset(config, device))

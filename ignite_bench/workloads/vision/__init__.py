@@ -1,0 +1,1 @@
+"""Image classification: the workload behind the built-in recipes."""

@@ -1,0 +1,73 @@
+"""Decoding one image."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from ignite_bench.workloads.vision.datasets.dataset import Source
+from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.jpeg import cut_below
+
+# Recognised by content, whatever the file is called. Some of Pillow's other formats start outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
+MOST_PIXELS = 150_000_000
+LONGEST_ASPECT = 1000  # evaluation enlarges the short side, and the long one with it
+LARGEST_FILE_TO_CUT = 2**24  # bytes; it is read whole
+SKIP_REMEDY = "Replace or remove it, or add --skip_corrupt."
+DECODING_ERRORS = (OSError, EOFError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+
+def open_image(source: Source, rows_needed: Callable[[int, int], int] | None = None) -> Image.Image:
+    """In RGB. If `rows_needed` is called, with the height and width, the rows below its answer may be missing."""
+    if not isinstance(source, str):
+        return Image.fromarray(source)
+    try:
+        return decode(_top_of(source, rows_needed) if rows_needed else source)
+    except DECODING_ERRORS as error:
+        cause = "it is not an image in a known format" if isinstance(error, UnidentifiedImageError) else error
+        raise UnreadableFile.because(source, cause, SKIP_REMEDY) from error
+
+
+def _top_of(path: str, rows_needed: Callable[[int, int], int]) -> str | IO[bytes]:
+    file = Path(path)
+    return path if file.stat().st_size > LARGEST_FILE_TO_CUT else io.BytesIO(cut_below(file.read_bytes(), rows_needed))
+
+
+def open_images(sources: Iterable[Source], threads: int) -> Iterator[Image.Image | UnreadableFile]:
+    """In order, and only a few ahead of the caller."""
+
+    def attempt(source: Source) -> Image.Image | UnreadableFile:
+        try:
+            return open_image(source)
+        except UnreadableFile as error:
+            return UnreadableFile(str(error))  # without the traceback, which holds on to the pixels
+
+    remaining = iter(sources)
+    with ThreadPoolExecutor(threads) as pool:
+        while chunk := list(islice(remaining, 16 * threads)):
+            yield from (pool.map if threads > 1 else map)(attempt, chunk)
+
+
+def decode(file: str | IO[bytes]) -> Image.Image:
+    with Image.open(file, formats=FORMATS) as image:
+        if image.width * image.height > MOST_PIXELS or max(image.size) > LONGEST_ASPECT * min(image.size):
+            raise ValueError(
+                f"its {image.width:,}x{image.height:,} pixels are past the limit of {MOST_PIXELS:,}, "
+                f"or of sides {LONGEST_ASPECT:,} to 1"
+            )
+        image.load()
+        return _as_rgb(image)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "P":  # straight to RGB, Pillow warns about a palette with transparency
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,1 @@
+"""From labelled images to augmented batches on the device."""

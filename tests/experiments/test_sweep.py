@@ -1,0 +1,231 @@
+import shlex
+import shutil
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from small_models import hungry, tiny
+from support import ROOT
+from torch import nn
+
+import ignite_bench
+from ignite_bench import CheckpointError, ConfigError, ResultFileError, load
+from ignite_bench.cli.main import main, parse
+from ignite_bench.experiments.sweeps.plan import Sweep
+from ignite_bench.experiments.trials import run_trial
+from ignite_bench.launch import run as launching
+
+SMALL = "--model=small_models:tiny --batch_size=8 --max_epochs=1 --device=cpu"
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """For what does not depend on fresh processes, which take seconds to start."""
+    launch = launching.launch_run
+    monkeypatch.setattr(launching, "launch_run", lambda config, placement, *rest: launch(config, None, *rest))
+
+
+def test_rounds_alternate_and_repeat_i_has_seed_plus_i():
+    sweep = parse(["sweep", "--precision", "fp32,amp", "--stock", "true,false", "--seed", "5", "--repeats", "2"]).sweep
+    order = [("fp32", True), ("fp32", False), ("amp", True), ("amp", False)]
+    expected = [(*setting, 5) for setting in order] + [(*setting, 6) for setting in order[::-1]]
+    assert [(run.config.precision, run.config.stock, run.config.seed) for run in sweep.runs()] == expected
+    assert len({run.name for run in sweep.runs()}) == 8
+
+
+def test_each_run_has_its_own_process_and_a_failed_one_keeps_its_row(tiny_cifar):
+    options = {"batch_size": 8, "max_epochs": 1, "device": "cpu", "repeats": 1, "quiet": True}
+    comparison = ignite_bench.sweep(tiny_cifar, model=[hungry, tiny], **options)
+    failed, completed = comparison.to_dicts()
+    assert (failed["status"], failed["samples_per_second"], completed["status"]) == ("out_of_memory", None, "completed")
+    assert "Try --batch_size 4" in comparison.warnings[0]
+    assert len({result.process_id for result in comparison.results}) == 2
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_the_same_command_continues_where_it_stopped(tiny_cifar, monkeypatch, capsys):
+    line = f"sweep {tiny_cifar} {SMALL} --model=small_models:scripted --lr 0.1,0.2 --repeats 2".split()
+    monkeypatch.setenv("AT_STEP_3", "if len(list(Path('runs').glob('*/*.json'))) == 3: raise KeyboardInterrupt")
+    assert main(line) == 130
+    [folder] = Path("runs").iterdir()
+    before = {path.name: load(path) for path in folder.iterdir()}
+    assert sorted(result.status for result in before.values()) == ["completed", "completed", "interrupted"]
+    assert "speed-up" in capsys.readouterr().out
+
+    monkeypatch.delenv("AT_STEP_3")
+    assert main(line) == 0
+    printed, after = capsys.readouterr(), {path.name: load(path) for path in folder.iterdir()}
+    assert [result.status for result in after.values()] == ["completed"] * 4
+    assert all(after[name] == result for name, result in before.items() if result.status == "completed")
+    assert ("Run 3/4" in printed.err, "Run 2/4" in printed.err, "ETA" in printed.err) == (True, False, True)
+    assert printed.out == f"{ignite_bench.compare(folder)}\n"
+    assert parse(shlex.split(printed.out.splitlines()[-1])[3:]).config.lr in (0.1, 0.2)
+
+    monkeypatch.setattr(
+        "ignite_bench.experiments.sweeps.folder.datetime", type("Later", (), {"now": lambda: _Tomorrow()})
+    )
+    assert main(line) == 0  # a finished sweep is not passed off as a new measurement
+    assert len(list(Path("runs").iterdir())) == 2
+
+
+class _Tomorrow:
+    def __format__(self, spec):
+        return "99990101-000000"
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_a_folder_takes_more_repeats_but_no_other_sweep(tiny_cifar):
+    def sweep(**options):
+        small = {"model": tiny, "batch_size": 8, "max_epochs": 1, "device": "cpu", "output": "out", "repeats": 1}
+        return ignite_bench.sweep(tiny_cifar, **small | options).results
+
+    first = sweep()
+    assert sweep(repeats=2)[0] == first[0]
+    with pytest.raises(ResultFileError, match="holds another sweep"):
+        sweep(lr=0.5)
+    with pytest.raises(ConfigError, match="larger than the training set"):
+        sweep(batch_size=99, overwrite=True)
+    assert len(list(Path("out").iterdir())) == 2
+    assert sweep(lr=0.5, overwrite=True) == [load(path) for path in Path("out").iterdir()]
+    first[0].sweep = None
+    first[0].save("out/mine.json")
+    with pytest.raises(ResultFileError, match=r"mine\.json belongs to no sweep"):
+        sweep(overwrite=True)
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_a_sweep_resumes_its_own_checkpoints_only_and_a_damaged_one_costs_no_result(tiny_cifar, monkeypatch):
+    def sweep(output):
+        job = {"model": "small_models:scripted", "checkpoint_dir": "saved", "resume": True, "output": output}
+        return ignite_bench.sweep(tiny_cifar, batch_size=8, max_epochs=2, device="cpu", repeats=1, **job).results[0]
+
+    monkeypatch.setenv("AT_STEP_9", "raise KeyboardInterrupt")
+    with pytest.raises(KeyboardInterrupt):
+        sweep("base")
+    monkeypatch.delenv("AT_STEP_9")
+    [checkpoint], [stored] = Path("saved").rglob("*.pt"), Path("base").iterdir()
+    intact = checkpoint.read_bytes()
+    checkpoint.write_text("damaged")
+    assert (sweep("base").status, load(stored).status) == ("failed", "interrupted")
+    checkpoint.write_bytes(intact)
+    assert sweep("base").restarts[0]["after_epoch"] == 1
+    with pytest.raises(CheckpointError, match="a run that is not in new"):
+        sweep("new")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--precision fp32,tf32", "With tf32: tf32 needs an NVIDIA GPU"),
+        ("--batch_size 8,41", "With batch_size=41: --batch_size 41 is larger"),
+        ("--model resnet18,resnet5", "Did you mean resnet50?"),
+        ("--model resnet18 --batch_size 8,1", "Use --batch_size 2 or more"),
+        ("--num_workers 0,2", "--resident_data=false"),
+        ("--lr 0.1,", "must be a number"),
+        ("--lr 0.1,0.10", "Give each once"),
+        ("--repeats 1001", "add --max_runs 1001"),
+        ("--nnodes 2 --node_rank 0 --master_addr 127.0.0.1", "on one machine"),
+    ],
+)
+def test_every_combination_is_checked_before_the_first_run(flags, message, tiny_cifar, capsys):
+    assert main(f"sweep {tiny_cifar} {SMALL} {flags}".split()) == 2
+    assert message in capsys.readouterr().err
+    assert list(Path().iterdir()) == []
+
+
+class Scaled(nn.Linear):
+    def __init__(self, num_classes, factor):
+        super().__init__(3072, num_classes)
+        self.factor = factor
+
+    def forward(self, images):
+        return self.factor * super().forward(images.flatten(1))
+
+
+def make(num_classes, width=8, activation=nn.ReLU, factor=None, spread=None):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3072, width), activation(), nn.Linear(width, num_classes))
+    if spread:
+        nn.init.normal_(model[1].weight, std=spread)
+    return Scaled(num_classes, factor) if factor else model
+
+
+def closure(**options):
+    return lambda num_classes: make(num_classes, **options)
+
+
+@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.parametrize(
+    ("wrap", "one", "other"),
+    [
+        (partial(partial, make), {"width": 64}, {"width": 512}),
+        (partial(partial, make), {"spread": 0.01}, {"spread": 0.02}),
+        (closure, {"width": 64}, {"width": 512}),
+        (closure, {"activation": nn.ReLU}, {"activation": nn.Tanh}),
+        (closure, {"factor": 1}, {"factor": 2}),
+    ],
+    ids=["partial", "first weights", "shapes", "layers", "attribute"],
+)
+def test_callables_of_one_name_that_build_other_models_are_other_sweeps(wrap, one, other, tiny_cifar):
+    def sweep(options, **more):
+        small = {"batch_size": 8, "max_epochs": 1, "device": "cpu", "repeats": 1, "quiet": True}
+        return ignite_bench.sweep(tiny_cifar, model=wrap(**options), **small, **more).results[0]
+
+    first = sweep(one, output="out")
+    assert sweep(one, output="out") == first
+    with pytest.raises(ResultFileError, match="holds another sweep"):
+        sweep(other, output="out")
+    assert len(ignite_bench.compare([first, sweep(other)]).rows) == 2
+
+
+def test_a_released_folder_is_not_taken_for_another_callable_of_its_name():
+    def tiny(num_classes):
+        return make(num_classes)
+
+    shutil.copytree(ROOT / "tests/fixtures/release-0.1.0/sweep-of-a-callable", "out")
+    [stored] = map(load, Path("out").iterdir())
+    with pytest.raises(ResultFileError, match="holds another sweep"):
+        ignite_bench.sweep(**stored.given_options | {"model": tiny, "seed": None, "output": "out", "repeats": 1})
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_partials_of_one_function_can_be_swept(tiny_cifar):
+    models = [partial(make, width=width) for width in (4, 16)]
+    rows = ignite_bench.sweep(tiny_cifar, model=models, batch_size=8, max_epochs=1, device="cpu", repeats=1).to_dicts()
+    assert [row["setting"] for row in rows] == ["<python>:make(width=4)", "<python>:make(width=16)"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.parametrize(
+    "flags", ["--precision fp32,amp --lr 0.1,0.2 --repeats 5", "--precision amp --nproc_per_node 1,4"]
+)
+def test_nccl_without_a_gpu_offers_the_same_sweep_on_gloo(flags, capsys):
+    assert main(f"sweep --backend nccl {flags}".split()) == 2
+    offered = parse(shlex.split(capsys.readouterr().err.splitlines()[-1])[3:]).sweep
+    expected = parse(f"sweep --backend gloo --nproc_per_node 2 {flags}".split()).sweep
+    assert (set(offered.configs), offered.repeats) == (set(expected.configs), expected.repeats)
+
+
+def test_a_trial_is_stopped_at_its_deadline(tiny_cifar, monkeypatch):
+    monkeypatch.setenv("AT_STEP_1", "time.sleep(10_000)")
+    config = ignite_bench.RunConfig(dataset_path=tiny_cifar, model="small_models:scripted", batch_size=8, device="cpu")
+    result = run_trial(config, deadline=time.monotonic() + 1)
+    assert (result.status, result.error) == ("failed", "The run was stopped, as its time was up.")
+
+
+def test_a_large_sweep_can_be_asked_for_and_a_path_may_hold_a_comma():
+    Path("a,b").mkdir()
+    sweep = Sweep.from_options({"dataset_path": "a,b", "repeats": 1001, "max_runs": 1001, "output": "c,d"})
+    assert (len(list(sweep.runs())), sweep.shared.dataset_path, sweep.shared.output) == (1001, "a,b", "c,d")
+
+
+@pytest.mark.slow
+def test_sweeping_ranks_gives_scaling_efficiency(tiny_cifar, capsys):
+    assert main(f"sweep {tiny_cifar} {SMALL} --nproc_per_node 1,2 --repeats 1 --output out".split()) == 0
+    one, two = ignite_bench.compare("out").to_dicts()
+    assert two["scaling_efficiency"] == pytest.approx(two["samples_per_second"] / one["samples_per_second"] / 2)
+    printed = capsys.readouterr().out
+    assert "weak" in printed
+    assert "share one machine's cores" in printed

@@ -1,0 +1,270 @@
+"""Starting and ending ranks, with real processes."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from support import QUICK_FLAGS, is_alive, wait_until
+
+from ignite_bench import DeviceError, RunConfig, RunError, load, sweep
+from ignite_bench.cli.main import main, parse
+from ignite_bench.launch import supervisor
+from ignite_bench.launch.failures import Failure, blame
+from ignite_bench.launch.placement import ONE_CHILD, place
+from ignite_bench.machine.cores import usable_cores
+
+SABOTAGE = """
+import os, pathlib, signal, time
+
+if "RANK" in os.environ:
+    pathlib.Path(f"{{os.getpid()}}.pid").touch()
+if os.environ.get("RANK") == "1":
+    import torch
+
+    def cross_entropy(*args, **kwargs):
+        pathlib.Path("training").touch()
+        {action}
+
+    torch.nn.functional.cross_entropy = cross_entropy
+"""
+
+
+@pytest.fixture
+def sabotage(tmp_path, monkeypatch):
+    """Makes rank 1 do something in its first step. Afterwards, no rank may be left."""
+
+    def install(action):
+        (tmp_path / "site").mkdir()
+        (tmp_path / "site/sitecustomize.py").write_text(SABOTAGE.format(action=action))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+
+    yield install
+    ranks = [int(path.stem) for path in tmp_path.glob("*.pid")]
+    assert len(ranks) == 2
+    assert wait_until(lambda: not any(map(is_alive, ranks)), seconds=10)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture
+def start(tiny_cifar):
+    """Starts a short gloo run from the command line."""
+    started = []
+
+    def start(*flags, variables=None):
+        line = [sys.executable, "-m", "ignite_bench", "fp32", tiny_cifar, *QUICK_FLAGS, "--max_epochs=1"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen([*line, "--backend=gloo", *flags], env=os.environ | (variables or {}), **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def finish(processes):
+    return [(*process.communicate(timeout=300), process.returncode) for process in processes]
+
+
+def assert_only_rank_0_reports(outcomes):
+    (summary, progress, exit_code), other = outcomes
+    assert exit_code == 0, progress
+    assert "global batch 16" in summary
+    assert other == ("", "", 0)
+    [path] = Path("runs").iterdir()
+    assert (load(path).world_size, load(path).metrics["test"]["samples"]) == (2, 13)
+
+
+def two_nodes(start, *flags):
+    shared = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--threads=1", *flags]
+    return [start(*shared, f"--node_rank={node}") for node in (0, 1)]
+
+
+def test_python_gets_the_result_and_only_rank_0_prints(run, capfd):
+    variables, children = dict(os.environ), psutil.Process().children()
+    result = run(backend="gloo", nproc_per_node=2, batch_size=None, global_batch_size=8, quiet=False, output="r.json")
+    printed = capfd.readouterr()
+    assert (result.world_size, result.config["batch_size"], result.epochs[0]["samples"]) == (2, 4, 40)
+    assert result.config["threads"] <= max(1, usable_cores() // 2)
+    assert load("r.json") == result
+    assert (printed.out.count("Mean elapsed time"), printed.err.count("Epoch 1/1")) == (1, 1)
+    assert "UserWarning" not in printed.err
+    assert (dict(os.environ), psutil.Process().children()) == (variables, children)
+
+
+def test_a_raising_rank_ends_the_run_with_its_error(run, sabotage, capfd):
+    sabotage("raise ZeroDivisionError('on purpose')")
+    with pytest.raises(RunError, match=r"Rank 1 on .*ZeroDivisionError: on purpose") as raised:
+        run(backend="gloo")
+    assert "sitecustomize.py" in str(raised.value.__cause__)
+    assert [line for line in capfd.readouterr().err.splitlines() if "[Gloo]" not in line] == []  # torch 2.9 greets
+
+
+def test_a_killed_rank_is_named(run, sabotage):
+    sabotage("os.kill(os.getpid(), signal.SIGKILL)")
+    with pytest.raises(RunError, match=r"Rank 1 on .*killed by signal 9"):
+        run(backend="gloo")
+
+
+@pytest.mark.slow
+def test_a_hanging_rank_is_named_after_the_timeout(run, sabotage):
+    sabotage("time.sleep(10_000)")
+    with pytest.raises(RunError, match=r"Rank 1 hung .* --timeout from 12 s"):
+        run(backend="gloo", timeout=12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sent", "exit_code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_ranks_do_not_outlive_their_command(sent, exit_code, start, sabotage):
+    sabotage("time.sleep(10_000)")
+    process = start()
+    assert wait_until(Path("training").exists, seconds=200)
+    process.send_signal(sent)
+    assert finish([process])[0][2] == exit_code
+
+
+@pytest.mark.slow
+def test_two_nodes_over_loopback(start):
+    assert_only_rank_0_reports(finish(two_nodes(start)))
+
+
+@pytest.mark.slow
+def test_both_nodes_show_the_first_error(start, sabotage):
+    sabotage("raise ZeroDivisionError('on purpose')")
+    for _, errors, exit_code in finish(two_nodes(start, "--quiet")):
+        assert exit_code == 1
+        assert errors.startswith("Error: Rank 1 on ")
+        assert "on purpose" in errors
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_node_ends_both_as_interrupted(start, sabotage):
+    sabotage("time.sleep(10_000)")
+    nodes = two_nodes(start, "--output=result.json")
+    assert wait_until(Path("training").exists, seconds=200)
+    nodes[1].terminate()
+    assert [exit_code for _, _, exit_code in finish(nodes)] == [130, 130]
+    assert load("result.json").status == "interrupted"
+
+
+@pytest.mark.slow
+def test_tasks_of_a_slurm_step(start):
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    step["MASTER_PORT"] = str(free_port())
+    tasks = [start(variables=step | {"SLURM_PROCID": task, "SLURM_LOCALID": task}) for task in "01"]
+    assert_only_rank_0_reports(finish(tasks))
+
+
+@pytest.mark.slow
+def test_a_script_under_torchrun_can_run_twice(tiny_cifar):
+    Path("script.py").write_text(
+        "import ignite_bench\n"
+        "for name in 'ab':\n"
+        f"    ignite_bench.run({str(tiny_cifar)!r}, model='squeezenet1_1', batch_size=8, max_epochs=1, device='cpu',"
+        " output=name)\n"
+    )
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
+    printed = subprocess.check_output([*torchrun, "--nproc_per_node=2", "script.py"], text=True, timeout=300)
+    assert printed.count("Mean elapsed time") == 2
+    assert [load(name).world_size for name in "ab"] == [2, 2]
+
+
+@pytest.mark.slow
+def test_two_jobs_at_once(start):
+    assert [outcome[2] for outcome in finish([start("--seed=1"), start("--seed=2")])] == [0, 0]
+    assert sorted(load(path).config["seed"] for path in Path("runs").iterdir()) == [1, 2]
+
+
+@pytest.mark.parametrize(("node", "message"), [(0, "Only 1 of 2 ranks arrived"), (1, "Nothing answered at")])
+def test_a_node_that_stays_alone_gives_up(node, message, run):
+    with pytest.raises(DeviceError, match=message):
+        run(backend="gloo", nnodes=2, node_rank=node, master_addr="127.0.0.1", master_port=free_port(), timeout=0.5)
+
+
+def test_a_refusal_on_node_0_reaches_the_other_node(run):
+    Path("taken.json").touch()
+    options = {"backend": "gloo", "nnodes": 2, "master_addr": "127.0.0.1", "master_port": free_port(), "timeout": 60}
+    with ThreadPoolExecutor() as threads:
+        nodes = [threads.submit(run, node_rank=node, output="taken.json", **options) for node in (0, 1)]
+    assert str(nodes[0].exception()).startswith("taken.json already exists")
+    assert str(nodes[1].exception()).startswith("Rank 0 cannot start: taken.json already exists")
+
+
+def test_a_port_in_use_is_named(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(DeviceError, match="another --master_port"):
+        run(backend="gloo", master_port=taken.getsockname()[1])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_nccl_without_a_gpu_gives_the_gloo_command(capsys):
+    assert main(["amp", "my data; $x", "64", "--backend", "nccl", "--sync_bn"]) == 2
+    words = shlex.split(capsys.readouterr().err.splitlines()[-1])
+    expected = RunConfig(dataset_path="my data; $x", batch_size=64, precision="amp", backend="gloo", nproc_per_node=2)
+    assert words[:4] == ["python", "-m", "ignite_bench", "amp"]
+    assert parse(words[3:]).config == expected
+
+
+def test_nccl_takes_every_visible_gpu_and_no_more(visible_gpus):
+    visible_gpus(8)
+    config, placement = place(RunConfig(backend="nccl"))
+    assert (config.device, placement.world_size) == ("cuda", 8)
+    assert place(RunConfig(backend="nccl", nnodes=2, node_rank=1, master_addr="a"))[1].ranks == range(8, 16)
+    assert place(RunConfig(backend="gloo"))[0].device == "cpu"
+    with pytest.raises(DeviceError, match="Start at most 8"):
+        place(RunConfig(nproc_per_node=9))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "verdict"), [((0, 1, 3), "Rank 2 hung"), ((3,), "Rank 3 on host"), (range(4), "Every rank was waiting")]
+)
+def test_who_is_blamed_when_nccl_aborts_ranks(ranks, verdict):
+    aborted = [Failure.died(rank, "host", -signal.SIGABRT, may_have_timed_out=True) for rank in ranks]
+    assert str(blame(aborted, 4, timeout=60)).startswith(verdict)
+
+
+def test_windows_is_told_what_it_cannot_do(run, monkeypatch):
+    monkeypatch.setattr(supervisor, "platform", SimpleNamespace(system=lambda: "Windows"))
+    for attempt in (lambda: run(backend="gloo"), lambda: sweep(seed=[1, 2])):
+        with pytest.raises(DeviceError, match="Use WSL 2"):
+            attempt()
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "250"), ("9000", "9000")])
+def test_nccls_watchdog_does_not_sleep_for_a_minute_after_the_timeout(given, expected, monkeypatch):
+    name, meeting = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", SimpleNamespace(port=1, interface=lambda: None)
+    monkeypatch.setenv(name, given) if given else monkeypatch.delenv(name, raising=False)
+    assert supervisor._variables(RunConfig(backend="nccl"), ONE_CHILD, 0, meeting)[name] == expected
+
+
+@pytest.mark.parametrize(
+    ("last_error", "status", "words"),
+    [
+        ("socketStartConnect: Connect to 10.0.0.2<41013> failed : No route to host", "failed", "No route to host"),
+        ("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", "failed", "ulimit -l"),
+        ("Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1b000", "failed", "one rank per GPU"),
+        ("Cuda failure 2 'out of memory'", "out_of_memory", "on the GPU"),
+    ],
+)
+def test_nccls_real_cause_is_shown(last_error, status, words):
+    kind = "ncclUnhandledCudaError: Call to CUDA function failed." if "Cuda" in last_error else "ncclSystemError: "
+    lines = ["NCCL error in: NCCLUtils.cpp:77, unhandled error, NCCL version 2.27.5", kind, "Last error:", last_error]
+    error = RunError.caused_by(RuntimeError("\n".join([*lines, "Exception raised from create", "frame #0"])))
+    assert (error.status, words in str(error), "frame #0" in str(error)) == (status, True, False)
