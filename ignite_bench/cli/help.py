@@ -1,9 +1,14 @@
 """The help text, derived from the tables of commands and options."""
 
+import ast
+import inspect
 import textwrap
 from dataclasses import fields
+from functools import cache
+from typing import Any
 
 from ignite_bench.cli.commands import COMMANDS, MANY
+from ignite_bench.options import declarations
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.options.config import OPTIONS
 from ignite_bench.options.declarations import GROUPS
@@ -43,7 +48,15 @@ def help_text() -> str:
 
 def explanation_of(name: str) -> str:
     defaults = RECIPES[DEFAULT_RECIPE].defaults
-    return OPTIONS[name].help + (f" Default: the recipe's ({as_typed(defaults[name])})." if name in defaults else "")
+    return _docstrings()[name] + (f" Default: the recipe's ({as_typed(defaults[name])})." if name in defaults else "")
+
+
+@cache
+def _docstrings() -> dict[str, str]:
+    """Python keeps none for a field, so they are read from the source."""
+    classes = [node for node in ast.parse(inspect.getsource(declarations)).body if isinstance(node, ast.ClassDef)]
+    pairs: list[Any] = [pair for group in classes for pair in zip(group.body[::2], group.body[1::2], strict=True)]
+    return {declared.target.id: " ".join(docstring.value.value.split()) for declared, docstring in pairs}
 
 
 def _entry(term: str, explanation: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Every option, declared once. Flags, help, checks, sweeping, resuming and the manual's table derive from this.
 
-`Open` marks an option that the user may leave to the recipe, the device or the data. It stands for None in what was
-asked for (RunConfig), and for nothing in what was resolved (Settings).
+A field's docstring is its help. `Open` marks an option that the user may leave to the recipe, the device or the data.
+It stands for None in what was asked for (RunConfig), and for nothing in what was resolved (Settings).
 """
 
 from collections.abc import Callable
@@ -22,225 +22,154 @@ COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadOptions(Generic[Open]):
-    dataset_path: str | None = option(
-        Text("PATH"),
-        "The dataset's folder or archive, or a folder to download it into. Default: synthetic data.",
-        T.LOCATION,
-    )
-    recipe: str | Open = option(Choice(tuple(RECIPES)), "Named set of defaults. Default: cifar100.", T.WORK)
-    model: str | Callable[..., Any] | Open = option(
-        Model(), "A torchvision classifier such as resnet50, timm:NAME, or package.module:factory.", T.WORK
-    )
-    dataset: str | Open = option(
-        Choice(("cifar10", "cifar100", "folders", "synthetic")),
-        "Which dataset to read or download. Default: recognised from the files, else from the folder's name.",
-        T.FOR_DOCTOR,
-    )
-    skip_corrupt: bool = option(Switch(), "Skip and count image files that cannot be read.", default=False)
-    image_size: int | Open = option(
-        Integer(1, 4096),
-        "Side of the model's input in pixels. Under the default recipe it follows the data.",
-        T.WORK | T.FOLLOWS_DATA,
-    )
-    num_classes: int | Open = option(
-        Integer(2, 1_000_000), "Outputs of the model. Default: from --recipe if given, else from the data.", T.WORK
-    )
-    batch_size: int | Open = option(Integer(1), "Images per step and device.", T.WORK)
-    global_batch_size: int | Open = option(Integer(1), "Images per step on all ranks, instead of --batch_size.")
-    seed: int | Open = option(
-        Integer(0, 2**63 - 1), "Decides the first weights, data order and augmentation.", T.FREE_BY_REPEAT
-    )
+    dataset_path: str | None = option(Text("PATH"), T.LOCATION)
+    """The dataset's folder or archive, or a folder to download it into. Default: synthetic data."""
+    recipe: str | Open = option(Choice(tuple(RECIPES)), T.WORK)
+    """Named set of defaults. Default: cifar100."""
+    model: str | Callable[..., Any] | Open = option(Model(), T.WORK)
+    """A torchvision classifier such as resnet50, timm:NAME, or package.module:factory."""
+    dataset: str | Open = option(Choice(("cifar10", "cifar100", "folders", "synthetic")), T.FOR_DOCTOR)
+    """Which dataset to read or download. Default: recognised from the files, else from the folder's name."""
+    skip_corrupt: bool = option(Switch(), default=False)
+    """Skip and count image files that cannot be read."""
+    image_size: int | Open = option(Integer(1, 4096), T.WORK | T.FOLLOWS_DATA)
+    """Side of the model's input in pixels. Under the default recipe it follows the data."""
+    num_classes: int | Open = option(Integer(2, 1_000_000), T.WORK)
+    """Outputs of the model. Default: from --recipe if given, else from the data."""
+    batch_size: int | Open = option(Integer(1), T.WORK)
+    """Images per step and device."""
+    global_batch_size: int | Open = option(Integer(1))
+    """Images per step on all ranks, instead of --batch_size."""
+    seed: int | Open = option(Integer(0, 2**63 - 1), T.FREE_BY_REPEAT)
+    """Decides the first weights, data order and augmentation."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LengthOptions(Generic[Open]):
-    max_epochs: int | Open = option(Integer(1), "Epochs to train; 2 for synthetic data on a CPU.", T.LENGTH)
-    epoch_length: int | None = option(
-        Integer(1),
-        "Shorten each epoch to this many steps. Default: the whole training set; 4 for synthetic data on a CPU.",
-        T.LENGTH,
-    )
-    max_time: float | None = option(
-        Number(zero_allowed=False), "Stop after this many seconds of measured training. Default: no limit.", T.LENGTH
-    )
-    warmup_steps: int | Open = option(
-        Integer(0),
-        "Steps run, then undone, before the clock starts. Default: 10 on CUDA, 2 on a CPU.",
-        T.FREE_ON_RESUME,
-    )
-    evaluate: str | Open = option(
-        Choice(("end", "epoch", "none")), "When to measure accuracy; always outside the clock.", T.FOLLOWS_DATA
-    )
-    target_accuracy: float | None = option(
-        Share(), "Evaluate each epoch, stop at this test accuracy, and report the time that it took."
-    )
+    max_epochs: int | Open = option(Integer(1), T.LENGTH)
+    """Epochs to train; 2 for synthetic data on a CPU."""
+    epoch_length: int | None = option(Integer(1), T.LENGTH)
+    """Shorten each epoch to this many steps. Default: the whole training set; 4 for synthetic data on a CPU."""
+    max_time: float | None = option(Number(zero_allowed=False), T.LENGTH)
+    """Stop after this many seconds of measured training. Default: no limit."""
+    warmup_steps: int | Open = option(Integer(0), T.FREE_ON_RESUME)
+    """Steps run, then undone, before the clock starts. Default: 10 on CUDA, 2 on a CPU."""
+    evaluate: str | Open = option(Choice(("end", "epoch", "none")), T.FOLLOWS_DATA)
+    """When to measure accuracy; always outside the clock."""
+    target_accuracy: float | None = option(Share())
+    """Evaluate each epoch, stop at this test accuracy, and report the time that it took."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Generic[Open]):
-    optimizer: str | Open = option(Choice(("sgd", "adamw", "apex_sgd")), "apex_sgd is NVIDIA Apex's FusedSGD.")
-    lr: float | Open = option(Number(), "The learning rate; 0.001 for adamw.")
-    momentum: float | None = option(Number(below=1), "SGD's momentum.")
-    weight_decay: float | Open = option(Number(), "The weight decay; 0.01 for adamw.")
-    lr_schedule: str | Open = option(
-        Choice(("constant", "linear", "cosine")), "How the rate falls to 0 over the run, step by step."
-    )
-    lr_warmup_epochs: float | Open = option(Number(), "Epochs over which the rate first rises to --lr.")
+    optimizer: str | Open = option(Choice(("sgd", "adamw", "apex_sgd")))
+    """apex_sgd is NVIDIA Apex's FusedSGD."""
+    lr: float | Open = option(Number())
+    """The learning rate; 0.001 for adamw."""
+    momentum: float | None = option(Number(below=1))
+    """SGD's momentum."""
+    weight_decay: float | Open = option(Number())
+    """The weight decay; 0.01 for adamw."""
+    lr_schedule: str | Open = option(Choice(("constant", "linear", "cosine")))
+    """How the rate falls to 0 over the run, step by step."""
+    lr_warmup_epochs: float | Open = option(Number())
+    """Epochs over which the rate first rises to --lr."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrecisionOptions(Generic[Open]):
-    precision: str | Open = option(
-        Choice((*PRECISIONS, "amp")), "fp32 has TF32 off; amp is amp-fp16 on CUDA and amp-bf16 on a CPU."
-    )
-    loss_scale: str | float | None = option(
-        LossScale(), "For fp16. A step that overflows is skipped and counted. Default: dynamic.", T.FOLLOWS_PRECISION
-    )
-    keep_batchnorm_fp32: bool | None = option(
-        Switch(), "Leave batch norm in fp32. Default: on for O2, off for O3.", T.FOLLOWS_PRECISION
-    )
-    emulate: bool | Open = option(
-        Switch(),
-        "Round to the half type but multiply in fp32: true accuracy, meaningless speed. "
-        "Default: on where the device has no hardware for that type.",
-        T.FOLLOWS_PRECISION,
-    )
+    precision: str | Open = option(Choice((*PRECISIONS, "amp")))
+    """fp32 has TF32 off; amp is amp-fp16 on CUDA and amp-bf16 on a CPU."""
+    loss_scale: str | float | None = option(LossScale(), T.FOLLOWS_PRECISION)
+    """For fp16. A step that overflows is skipped and counted. Default: dynamic."""
+    keep_batchnorm_fp32: bool | None = option(Switch(), T.FOLLOWS_PRECISION)
+    """Leave batch norm in fp32. Default: on for O2, off for O3."""
+    emulate: bool | Open = option(Switch(), T.FOLLOWS_PRECISION)
+    """Round to the half type but multiply in fp32: true accuracy, meaningless speed. Default: on where the device has
+    no hardware for that type."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedOptions(Generic[Open]):
-    stock: bool = option(
-        Switch(), "Plain PyTorch: turn off every speed-up not named, except cuDNN autotuning.", default=False
-    )
-    resident_data: bool | Open = option(
-        Switch(), "Keep the images on the device and augment them by the batch. Default: on.", T.SPEED_UP
-    )
-    prefetch: bool | Open = option(
-        Switch(),
-        "Keep photographs uint8 until they are on the device, and overlap the copy. Default: on.",
-        T.SPEED_UP | T.NEEDS_PHOTOS,
-    )
-    fast_crops: bool | Open = option(
-        Switch(),
-        "Decode a JPEG only down to its crop, and resize it with torch, within 1/255. Default: on.",
-        T.SPEED_UP | T.NEEDS_PHOTOS | T.FORMERLY_OFF,
-    )
-    channels_last: bool | Open = option(
-        Switch(), "Store images and weights with channels innermost. Default: on.", T.SPEED_UP
-    )
-    fused_optimizer: bool | Open = option(Switch(), "Update all weights in one kernel. Default: on.", T.SPEED_UP)
-    lower_convs: bool | Open = option(
-        Switch(),
-        "Compute most 1x1 and 3x3 convolutions as matrix products. Default: on for a CPU, off on CUDA.",
-        T.SPEED_UP | T.FOLLOWS_PRECISION,
-    )
-    retain_heap: bool | Open = option(
-        Switch(),
-        "Keep freed memory for the next step, to save page faults. Default: on for a CPU with glibc.",
-        T.SPEED_UP | T.FOLLOWS_MACHINE | T.FREE_BY_RANK,
-    )
-    cudnn_benchmark: bool | Open = option(
-        Switch(), "Let cuDNN time its algorithms in warm-up. Default: on on CUDA.", T.SPEED_UP | T.NEEDS_GPU
-    )
-    compile: bool | str = option(
-        Switch(COMPILE_MODES), "Use torch.compile; reduce-overhead brings CUDA graphs. Default: off.", T.SPEED_UP, False
-    )
-    cuda_graph: bool = option(
-        Switch(),
-        "Launch the whole step as one CUDA graph, after checking it. Default: off.",
-        T.SPEED_UP | T.NEEDS_GPU,
-        False,
-    )
-    num_workers: int | Open = option(
-        Integer(0, 1024),
-        "Loader processes per rank, for data that is not resident. Default: sized to the machine.",
-        T.FOLLOWS_MACHINE | T.FOLLOWS_RANKS | T.FREE_BY_RANK,
-    )
-    threads: int | Open = option(
-        Integer(1, 1024),
-        "CPU threads per rank. Default: the cores, divided among the ranks.",
-        T.FOLLOWS_MACHINE | T.FOLLOWS_RANKS | T.FREE_BY_RANK | T.FOR_DOCTOR,
-    )
+    stock: bool = option(Switch(), default=False)
+    """Plain PyTorch: turn off every speed-up not named, except cuDNN autotuning."""
+    resident_data: bool | Open = option(Switch(), T.SPEED_UP)
+    """Keep the images on the device and augment them by the batch. Default: on."""
+    prefetch: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_PHOTOS)
+    """Keep photographs uint8 until they are on the device, and overlap the copy. Default: on."""
+    fast_crops: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_PHOTOS | T.FORMERLY_OFF)
+    """Decode a JPEG only down to its crop, and resize it with torch, within 1/255. Default: on."""
+    channels_last: bool | Open = option(Switch(), T.SPEED_UP)
+    """Store images and weights with channels innermost. Default: on."""
+    fused_optimizer: bool | Open = option(Switch(), T.SPEED_UP)
+    """Update all weights in one kernel. Default: on."""
+    lower_convs: bool | Open = option(Switch(), T.SPEED_UP | T.FOLLOWS_PRECISION)
+    """Compute most 1x1 and 3x3 convolutions as matrix products. Default: on for a CPU, off on CUDA."""
+    retain_heap: bool | Open = option(Switch(), T.SPEED_UP | T.FOLLOWS_MACHINE | T.FREE_BY_RANK)
+    """Keep freed memory for the next step, to save page faults. Default: on for a CPU with glibc."""
+    cudnn_benchmark: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_GPU)
+    """Let cuDNN time its algorithms in warm-up. Default: on on CUDA."""
+    compile: bool | str = option(Switch(COMPILE_MODES), T.SPEED_UP, default=False)
+    """Use torch.compile; reduce-overhead brings CUDA graphs. Default: off."""
+    cuda_graph: bool = option(Switch(), T.SPEED_UP | T.NEEDS_GPU, default=False)
+    """Launch the whole step as one CUDA graph, after checking it. Default: off."""
+    num_workers: int | Open = option(Integer(0, 1024), T.FOLLOWS_MACHINE | T.FOLLOWS_RANKS | T.FREE_BY_RANK)
+    """Loader processes per rank, for data that is not resident. Default: sized to the machine."""
+    threads: int | Open = option(Integer(1, 1024), T.FOLLOWS_MACHINE | T.FOLLOWS_RANKS | T.FREE_BY_RANK | T.FOR_DOCTOR)
+    """CPU threads per rank. Default: the cores, divided among the ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions(Generic[Open]):
-    device: str | Open = option(
-        DeviceName(),
-        "Where to train. Default: cuda if there is a GPU, else cpu.",
-        T.FOLLOWS_RANKS | T.FREE_BY_RANK | T.FOR_DOCTOR,
-    )
-    backend: str | None = option(
-        Choice(("nccl", "gloo")),
-        "Train on several ranks: nccl for GPUs, gloo for CPUs. Default: one device.",
-        T.SETS_RANKS | T.FOR_DOCTOR,
-    )
-    nproc_per_node: int | None = option(
-        Integer(1, 1024),
-        "Ranks on each machine. Default: every visible GPU, or 2 on a single CPU machine.",
-        T.SETS_RANKS | T.FOR_DOCTOR,
-    )
-    nnodes: int | None = option(
-        Integer(1), "Machines; run the command on each. Default: 1.", T.SETS_RANKS | T.FOR_DOCTOR
-    )
-    node_rank: int | None = option(Integer(0), "This machine's number, from 0.", T.LOCATION)
-    master_addr: str | None = option(Text("HOST"), "The address of machine 0.", T.LOCATION | T.NEEDS_BACKEND)
-    master_port: int | None = option(
-        Integer(1, 65535),
-        "The port on machine 0. Default: 29500, or any free one on a single machine.",
-        T.LOCATION | T.NEEDS_BACKEND,
-    )
-    sync: str | None = option(
-        Choice(("allreduce", "fp16", "powersgd", "partial")),
-        "What ranks exchange: gradients whole, in fp16 or as low-rank factors, or one part of the weights a step. "
-        "Default: allreduce.",
-        T.NEEDS_BACKEND,
-    )
-    bucket_mb: int | None = option(
-        Integer(1, 65536), "MiB of gradients per message. Default: DDP's 25.", T.NEEDS_BACKEND
-    )
-    sync_bn: bool = option(
-        Switch(), "Batch norm over the global batch; CUDA only.", T.NEEDS_BACKEND | T.NEEDS_GPU, False
-    )
-    timeout: float | None = option(
-        Number(zero_allowed=False, below=1e6),
-        "Seconds that a rank waits for the others. Default: 600.",
-        T.LOCATION | T.NEEDS_BACKEND,
-    )
+    device: str | Open = option(DeviceName(), T.FOLLOWS_RANKS | T.FREE_BY_RANK | T.FOR_DOCTOR)
+    """Where to train. Default: cuda if there is a GPU, else cpu."""
+    backend: str | None = option(Choice(("nccl", "gloo")), T.SETS_RANKS | T.FOR_DOCTOR)
+    """Train on several ranks: nccl for GPUs, gloo for CPUs. Default: one device."""
+    nproc_per_node: int | None = option(Integer(1, 1024), T.SETS_RANKS | T.FOR_DOCTOR)
+    """Ranks on each machine. Default: every visible GPU, or 2 on a single CPU machine."""
+    nnodes: int | None = option(Integer(1), T.SETS_RANKS | T.FOR_DOCTOR)
+    """Machines; run the command on each. Default: 1."""
+    node_rank: int | None = option(Integer(0), T.LOCATION)
+    """This machine's number, from 0."""
+    master_addr: str | None = option(Text("HOST"), T.LOCATION | T.NEEDS_BACKEND)
+    """The address of machine 0."""
+    master_port: int | None = option(Integer(1, 65535), T.LOCATION | T.NEEDS_BACKEND)
+    """The port on machine 0. Default: 29500, or any free one on a single machine."""
+    sync: str | None = option(Choice(("allreduce", "fp16", "powersgd", "partial")), T.NEEDS_BACKEND)
+    """What ranks exchange: gradients whole, in fp16 or as low-rank factors, or one part of the weights a step. Default:
+    allreduce."""
+    bucket_mb: int | None = option(Integer(1, 65536), T.NEEDS_BACKEND)
+    """MiB of gradients per message. Default: DDP's 25."""
+    sync_bn: bool = option(Switch(), T.NEEDS_BACKEND | T.NEEDS_GPU, default=False)
+    """Batch norm over the global batch; CUDA only."""
+    timeout: float | None = option(Number(zero_allowed=False, below=1e6), T.LOCATION | T.NEEDS_BACKEND)
+    """Seconds that a rank waits for the others. Default: 600."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions(Generic[Open]):
-    output: str | None = option(
-        Text("PATH"), "The result file. Default: a new file under runs/ (from Python, no file).", T.DESTINATION
-    )
-    overwrite: bool = option(Switch(), "Replace existing results, traces and checkpoints.", T.DESTINATION, False)
-    phases: bool | Open = option(Switch(), "Time the phases of a step, at a small cost in throughput.")
-    diagnose: bool = option(
-        Switch(), "After the run, find what limits its speed.", T.OUTPUT | T.ON_FOR_ALL_RANKS, False
-    )
-    trace: str | None = option(
-        Text("PATH"), "After the run, write a torch.profiler trace of extra steps.", T.DESTINATION | T.ON_FOR_ALL_RANKS
-    )
-    tensorboard: str | None = option(
-        Text("PATH"), "Log speed, loss and accuracy into this folder.", T.DESTINATION | T.FOLDER_PER_RUN
-    )
-    checkpoint_dir: str | None = option(
-        Text("PATH"),
-        "Save the run into this folder after each epoch.",
-        T.DESTINATION | T.FOLDER_PER_RUN | T.ON_FOR_ALL_RANKS,
-    )
-    resume: bool = option(
-        Switch(),
-        "Continue from --checkpoint_dir, or start afresh if it is empty.",
-        T.DESTINATION | T.ON_FOR_ALL_RANKS,
-        False,
-    )
-    log_every: int | None = option(
-        Integer(0), "Print step time, images/s and loss for every N steps. Default: 0, which prints none.", T.OUTPUT
-    )
-    quiet: bool = option(Switch(), "Show no progress; from Python, no summary either.", T.DESTINATION, False)
-    debug: bool = option(Switch(), "Show the traceback of an error.", T.DESTINATION | T.FOR_DOCTOR, False)
+    output: str | None = option(Text("PATH"), T.DESTINATION)
+    """The result file. Default: a new file under runs/ (from Python, no file)."""
+    overwrite: bool = option(Switch(), T.DESTINATION, default=False)
+    """Replace existing results, traces and checkpoints."""
+    phases: bool | Open = option(Switch())
+    """Time the phases of a step, at a small cost in throughput."""
+    diagnose: bool = option(Switch(), T.OUTPUT | T.ON_FOR_ALL_RANKS, default=False)
+    """After the run, find what limits its speed."""
+    trace: str | None = option(Text("PATH"), T.DESTINATION | T.ON_FOR_ALL_RANKS)
+    """After the run, write a torch.profiler trace of extra steps."""
+    tensorboard: str | None = option(Text("PATH"), T.DESTINATION | T.FOLDER_PER_RUN)
+    """Log speed, loss and accuracy into this folder."""
+    checkpoint_dir: str | None = option(Text("PATH"), T.DESTINATION | T.FOLDER_PER_RUN | T.ON_FOR_ALL_RANKS)
+    """Save the run into this folder after each epoch."""
+    resume: bool = option(Switch(), T.DESTINATION | T.ON_FOR_ALL_RANKS, default=False)
+    """Continue from --checkpoint_dir, or start afresh if it is empty."""
+    log_every: int | None = option(Integer(0), T.OUTPUT)
+    """Print step time, images/s and loss for every N steps. Default: 0, which prints none."""
+    quiet: bool = option(Switch(), T.DESTINATION, default=False)
+    """Show no progress; from Python, no summary either."""
+    debug: bool = option(Switch(), T.DESTINATION | T.FOR_DOCTOR, default=False)
+    """Show the traceback of an error."""
 
 
 GROUPS = {

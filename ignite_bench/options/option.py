@@ -41,12 +41,12 @@ class Trait(Flag):
 @dataclass(frozen=True)
 class Option:
     kind: Kind
-    help: str
+    help: str = ""  # of a command's own option; a run's options have docstrings
     traits: Trait = Trait.NONE
 
 
-def option(kind: Kind, help: str, traits: Trait = Trait.NONE, default: object = None) -> Any:
-    return field(default=default, metadata={"option": Option(kind, help, traits)})
+def option(kind: Kind, traits: Trait = Trait.NONE, default: object = None) -> Any:
+    return field(default=default, metadata={"option": Option(kind, traits=traits)})
 
 
 def parse_option(name: str, option: Option, value: object) -> Any:

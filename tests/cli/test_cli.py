@@ -167,8 +167,8 @@ def test_help_explains_every_option(capsys):
     assert main(["--help"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     for name, option in OPTIONS.items():
-        assert f"--{name} " in text
-        assert option.help in text
+        assert re.search(re.escape(f"--{name} {option.kind.placeholder}".strip()) + r" [\w'-]+[ ;,]", text)
+    assert "--batch_size N Images per step and device. Default: the recipe's (256)." in text
 
 
 def test_only_debug_shows_a_traceback(capsys):
