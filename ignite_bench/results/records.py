@@ -19,6 +19,7 @@ Whole = Annotated[int, msgspec.Meta(ge=0, lt=LARGEST)]
 Count = Annotated[int, msgspec.Meta(gt=0, lt=LARGEST)]
 FlopRate = Annotated[float, msgspec.Meta(ge=0, lt=1e36)]  # a large cluster does more than LARGEST
 Loss = Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)] | None
+Free = Any  # release 0.1.0 stored and loaded whatever a user of `attach` had put there
 Status = Literal["running", "completed", "interrupted", "diverged", "out_of_memory", "failed"]
 
 if TYPE_CHECKING:
@@ -62,11 +63,11 @@ class Device(TypedDict, total=False):
 
 class Environment(TypedDict, total=False):
     devices: list[Device]
-    driver: str | None
-    cpu: str
+    driver: Free
+    cpu: Free
     cores: Count
     threads: Count
-    platform: str
+    platform: Free
     versions: dict[str, Scalar]
     tf32: dict[str, bool]
     cudnn: dict[str, bool]
@@ -76,11 +77,11 @@ class Environment(TypedDict, total=False):
 
 class DatasetFacts(TypedDict, total=False):
     name: str | None
-    format: str
+    format: Free
     synthetic: bool | None
-    num_classes: Whole | None
-    train_samples: Whole | None
-    test_samples: Whole | None
+    num_classes: Free
+    train_samples: Free
+    test_samples: Free
     fingerprint: str | None
     full_epoch_steps: Whole
     skipped_images: Whole

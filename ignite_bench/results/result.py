@@ -109,8 +109,11 @@ def load(path: str | os.PathLike[str]) -> RunResult:
     if version > SCHEMA_VERSION:
         raise ResultFileError(f"{source} has format {version}, newer than {SCHEMA_VERSION}. Upgrade ignite_bench.")
     known = {name: value for name in _STORED if (value := content.pop(name, None)) is not None}
+    checked = dict(known)
+    if isinstance(environment := known.get("environment"), dict):  # any of its keys may be null
+        checked["environment"] = {name: value for name, value in environment.items() if value is not None}
     try:
-        msgspec.convert(known, RunResult)  # only as a check, since its answer would lack the keys that it does not know
+        msgspec.convert(checked, RunResult)  # only as a check: its answer would lack the keys that it does not know
     except ValueError as error:
         cause = str(error).replace("$.", "")
         raise ResultFileError(f"{source} is damaged: {cause}. Use an intact copy of it.") from error

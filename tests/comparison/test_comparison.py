@@ -257,6 +257,8 @@ def test_the_gate_matches_results_that_are_older_than_an_option():
         {"config": {"own_engine": True, "model": "mine", "precision": False, "milestones": [30, 60]}},
         {"metrics": {"test": {"accuracy": 0.9}}},
         {"summary": {"samples_per_second": 0.0}},
+        {"dataset": {"name": "mine", "train_samples": 5e4, "num_classes": "many", "format": None}},
+        {"environment": {"devices": None, "versions": None, "cores": None, "driver": 550.54}},
     ],
 )
 def test_what_users_of_attach_have_stored_opens_whole_and_compares(change):
