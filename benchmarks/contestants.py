@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_bench import RunConfig
-from ignite_bench.experiments.trials import run_trial
+from ignite_bench.experiments.trials import Trial, run_trial
 
 Figures = dict[str, Any]
 
@@ -33,7 +33,7 @@ class Ours:
 
     def run(self, seed: int, timeout: float | None = None) -> Figures:
         deadline = time.monotonic() + (timeout or math.inf)
-        result = run_trial(RunConfig(seed=seed, **self.options), deadline=deadline).to_dict()
+        result = run_trial(Trial(RunConfig(seed=seed, **self.options)), deadline=deadline).to_dict()
         if result["status"] != "completed":
             print(f"Error: {result['error']}", file=sys.stderr)
             return {"status": "out of time" if time.monotonic() > deadline else result["status"]}

@@ -1,6 +1,5 @@
 """Ignite's metrics over all ranks, also where one of them has nothing to evaluate."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -24,7 +23,7 @@ class Scoreboard:
     def compute(self) -> Scores:
         """Every rank must call it, also one whose Engine had nothing to run."""
         samples = sum(from_all_ranks(self._samples))
-        scores = {name: metric.compute() if samples else math.nan for name, metric in self._metrics.items()}
+        scores = {name: metric.compute() if samples else None for name, metric in self._metrics.items()}
         return cast(Scores, scores | {"samples": samples})
 
     def _add_samples(self, engine: Engine) -> None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from ignite.handlers.tensorboard_logger import TensorboardLogger
 
+from ignite_bench.common.files import expanded
 from ignite_bench.handlers.windows import Steps
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Epoch, Notice, Scores
@@ -15,7 +15,7 @@ class Board:
     """Idle without a folder."""
 
     def __init__(self, folder: str | None, notify: Callable[[Sequence[Notice]], None]) -> None:
-        self._folder, self._notify = Path(folder or "").expanduser(), notify
+        self._folder, self._notify = expanded(folder or ""), notify
         self._logger: TensorboardLogger | None = None
         self._is_on = folder is not None
 

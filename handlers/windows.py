@@ -57,8 +57,11 @@ class LogWindows:
         self.measured_seconds = 0.0
         self.latest = Steps(last_iteration=0, steps=0, seconds=0.0, samples=0, loss=0.0)
 
-    def attach(self, engine: Engine, after_window: Callable[[], None] = lambda: None) -> "LogWindows":
-        """`after_window` runs off the clock."""
+    def attach(
+        self, engine: Engine, after_window: Callable[[], None] = lambda: None, seconds: float | None = None
+    ) -> "LogWindows":
+        """`after_window` runs off the clock. `seconds` is a window's length."""
+        self._seconds = seconds or WINDOW_SECONDS
         self._timer.attach(engine)
         engine.add_event_handler(Events.EPOCH_STARTED, self._start_epoch)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect, after_window)
@@ -130,5 +133,5 @@ class LogWindows:
         self.steps += zip(max(seconds, key=sum), map(sum, zip(*samples, strict=True)), mean_losses, strict=True)
         self.latest = self.between(start, len(self.steps))
         self.measured_seconds += self.latest.seconds
-        # Counted in steps: the host runs ahead of the device, so its own clock cannot tell when a second is up.
-        self._window_steps = max(1, round(WINDOW_SECONDS * self.latest.steps / self.latest.seconds))
+        # Counted in steps: the host runs ahead of the device, so its own clock cannot tell when the time is up.
+        self._window_steps = max(1, round(self._seconds * self.latest.steps / self.latest.seconds))

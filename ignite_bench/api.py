@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ignite_bench.common.display import Displayable
-from ignite_bench.common.errors import Interrupted
+from ignite_bench.common.errors import Interrupted, explaining_the_file_limit
+from ignite_bench.common.files import expanded
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import Source, gather
 from ignite_bench.experiments.sweeps.plan import Sweep
@@ -31,7 +32,7 @@ def run(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> R
     `output` is given. Failures raise a subclass of `BenchError`.
     """
     config = RunConfig.from_options({"dataset_path": dataset_path, **options})
-    with _plain_interrupt():
+    with explaining_the_file_limit(), _plain_interrupt():
         from ignite_bench.launch.single import run_and_report
 
         return run_and_report(config, print_summary=not config.quiet)
@@ -44,7 +45,7 @@ def sweep(dataset_path: object = None, **options: Any) -> Comparison:
     """
     from ignite_bench.experiments.sweeps.running import run_sweep
 
-    with _plain_interrupt():
+    with explaining_the_file_limit(), _plain_interrupt():
         return run_sweep(Sweep.from_options({"dataset_path": dataset_path, **options}))
 
 
@@ -58,7 +59,7 @@ def compare(*results: Source) -> Comparison:
 
 def report(*results: Source, output: str | os.PathLike[str], overwrite: bool = False) -> Path:
     """Write the comparison of `results` as .html, .md or .csv, and return the file's path."""
-    return write_report(compare(*results), Path(output).expanduser(), overwrite)
+    return write_report(compare(*results), expanded(output), overwrite)
 
 
 def attach(

@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 import subprocess
@@ -118,3 +119,9 @@ def real_cifar(public_data, tmp_path_factory):
         with tarfile.open(public_data / name) as archive:
             archive.extractall(folder, filter="data")
     return {"cifar10": folder / "cifar-10-batches-py", "cifar100": folder / "cifar-100-python"}
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module

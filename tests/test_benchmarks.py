@@ -1,4 +1,3 @@
-import importlib
 import json
 import math
 import re
@@ -12,12 +11,6 @@ import torch
 from support import ROOT
 
 from ignite_bench import RunConfig, load
-
-
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module
 
 
 def test_the_published_tables_come_from_the_stored_figures(script):

@@ -6,7 +6,7 @@ from typing import Any
 
 from ignite_bench.cli.requests import Compare, Examination, Report, Request, Run, RunSweep
 from ignite_bench.common.errors import ConfigError
-from ignite_bench.comparison.comparison import FAIL_IF_SLOWER
+from ignite_bench.comparison.gate import GATES
 from ignite_bench.experiments.sweeps import plan
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with
 from ignite_bench.options.kinds import Choice, Switch, Text
@@ -71,7 +71,8 @@ class StoredResultsCommand(Command):
 
 class CompareCommand(StoredResultsCommand):
     def request(self, *results: str, **options: str) -> Request:
-        return Compare(results, **self.parsed(results, options))
+        parsed = self.parsed(results, options)
+        return Compare(results, {name: parsed.pop(name) for name in GATES if name in parsed}, **parsed)
 
 
 class ReportCommand(StoredResultsCommand):
@@ -101,7 +102,8 @@ COMMANDS = {
     "compare": CompareCommand(
         "result files or folders side by side; the first is the baseline",
         (MANY,),
-        own_options={"fail_if_slower": FAIL_IF_SLOWER},
+        own_options={name: option for name, (option, _) in GATES.items()}
+        | {"json": Option(Switch(), "Print JSON instead of text.")},
     ),
     "report": ReportCommand(
         "the same as a file, with charts in HTML",

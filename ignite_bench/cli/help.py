@@ -25,8 +25,8 @@ Usage: python -m ignite_bench COMMAND [OPTIONS]
 
 CLOSING = """\
 --batch_size and --batch-size both work. Turn a switch off with --name=false or --no-name.
-Exit codes: 0 done; 1 the run failed; 2 bad arguments, data or environment; 3 slower and
-4 cannot tell (compare --fail_if_slower); 130 interrupted."""
+Exit codes: 0 done; 1 the run failed; 2 bad arguments, data or environment; 3 a regression and
+4 cannot tell (compare --fail_if_...); 130 interrupted."""
 
 
 def help_text() -> str:

@@ -1,18 +1,21 @@
 """What a command line can ask for. Executing a request gives the exit code."""
 
+import json
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Protocol
 
 from ignite_bench import api
-from ignite_bench.common.console import show
+from ignite_bench.common.console import show, show_answer
 from ignite_bench.common.errors import RunError
 from ignite_bench.common.files import new_result_path
 from ignite_bench.common.text import printable, wrapped
 from ignite_bench.experiments.sweeps.folder import default_folder
 from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.options.config import RunConfig
+from ignite_bench.results.records import Record
+from ignite_bench.results.result import RunResult
 
 RUNS = Path("runs")
 
@@ -35,8 +38,8 @@ class Run:
     def execute(self) -> int:
         from ignite_bench.launch.single import run_and_report  # late, as it imports torch
 
-        run_and_report(self.config, print_summary=True, default_output=new_result_path(RUNS))
-        return 0
+        result = run_and_report(self.config, print_summary=True, default_output=new_result_path(RUNS))
+        return RunError.exit_code if _lacks_its_trace(result) else 0
 
 
 @dataclass(frozen=True)
@@ -63,23 +66,29 @@ class RunSweep:
         comparison = run_sweep(self.sweep, None if self.sweep.shared.output else default_folder(self.sweep, RUNS))
         show(str(comparison), sys.stdout)
         # Finding that a setting does not fit is an answer, unless none does.
-        return 0 if any(result.status == "completed" for result in comparison.results) else RunError.exit_code
+        has_answer = any(result.status == "completed" for result in comparison.results)
+        return 0 if has_answer and not any(map(_lacks_its_trace, comparison.results)) else RunError.exit_code
 
 
 @dataclass(frozen=True)
 class Compare:
     results: tuple[str, ...]
-    fail_if_slower: float | None = None
+    limits: dict[str, float]
+    json: bool = False
     debug: bool = False
 
     def execute(self) -> int:
         comparison = api.compare(*self.results)
-        check = None if self.fail_if_slower is None else comparison.check(self.fail_if_slower)
-        show(str(comparison), sys.stdout)
-        if check is None:
-            return 0
-        show("\n".join(["", *(wrapped(printable(reason)) for reason in check.reasons)]), sys.stdout)
-        return check.exit_code
+        check = comparison.check(**self.limits) if self.limits else None
+        if self.json:
+            content: Record = {name: getattr(comparison, name) for name in ("verdict", "winner", "warnings")}
+            content |= {"rows": comparison.to_dicts(), "check": check and asdict(check)}
+            text = json.dumps(content, indent=1)
+        else:
+            reasons = ["", *(wrapped(printable(reason)) for reason in check.reasons)] if check else []
+            text = "\n".join([str(comparison), *reasons])
+        exit_code = check.exit_code if check else 0
+        return exit_code if show_answer(text) else exit_code or RunError.exit_code
 
 
 @dataclass(frozen=True)
@@ -92,3 +101,7 @@ class Report:
     def execute(self) -> int:
         show(str(api.report(*self.results, output=self.output, overwrite=self.overwrite)), sys.stdout)
         return 0
+
+
+def _lacks_its_trace(result: RunResult) -> bool:
+    return any(each["code"] == "trace_not_written" for each in result.notices or [])

@@ -1,6 +1,7 @@
 """Printing that cannot end a run."""
 
 import os
+import sys
 from contextlib import suppress
 from typing import TextIO
 
@@ -15,6 +16,13 @@ def show(text: str, stream: TextIO | None) -> bool:
     except (OSError, ValueError):
         return False
     return True
+
+
+def show_answer(text: str) -> bool:
+    """For a command whose output is all that it leaves, and which therefore fails without it."""
+    if not (is_shown := show(text, sys.stdout)):
+        show("Error: Cannot write to standard output. Check where it leads.", sys.stderr)
+    return is_shown
 
 
 def drop_unwritten(stream: TextIO | None) -> None:

@@ -1,14 +1,19 @@
 """Expected failures. Each message gives the cause and then the remedy."""
 
 import re
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, Literal
 
 OUT_OF_MEMORY = re.compile("out of memory|can(no|')t allocate memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE)
 LOWER_THE_BATCH = "Lower --batch_size."
-# By a pattern in NCCL's message. They come before OUT_OF_MEMORY, which the first would match.
-NCCL_REMEDIES = {
+TOO_MANY_FILES = "Too many open files"
+MORE_FILES = "Raise the limit on open files, as with `ulimit -n 4096`."
+# By a pattern in a library's message. They come before OUT_OF_MEMORY, which NCCL's first would match.
+REMEDIES = {
+    f"{TOO_MANY_FILES}|received 0 items of ancdata": MORE_FILES,
     "ibv_(reg_mr|create_cq|create_qp).* Cannot allocate memory": (
         "The network adapter could not lock memory. Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1)."
     ),
@@ -58,7 +63,7 @@ class RunError(BenchError):
     @classmethod
     def caused_by(cls, error: Exception, memory_remedy: str = LOWER_THE_BATCH) -> "RunError":
         cause = f"{type(error).__name__}: {str(error).strip()}"
-        remedy = next((text for pattern, text in NCCL_REMEDIES.items() if re.search(pattern, cause)), None)
+        remedy = next((text for pattern, text in REMEDIES.items() if re.search(pattern, cause)), None)
         if not remedy and (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause)):
             where = "GPU" if re.search("CUDA|CUBLAS|CUDNN|HIP", cause) else "host"
             return OutOfMemory(f"The run ran out of memory on the {where}. {memory_remedy}")
@@ -104,3 +109,14 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
 def first_line(error: BaseException) -> str:
     """To be quoted within a sentence of ours."""
     return str(error).partition("\n")[0].rstrip(".")
+
+
+@contextmanager
+def explaining_the_file_limit() -> Iterator[None]:
+    """It can strike at any import or socket, and any library may turn it into an error of its own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RunError) or TOO_MANY_FILES not in "".join(traceback.format_exception(error)):
+            raise
+        raise DeviceError(f"This process cannot open another file. {MORE_FILES}") from error

@@ -14,6 +14,11 @@ from ignite_bench.common.errors import ResultFileError
 UNFINISHED_FILES = ".ignite_bench-*.tmp"  # what a process that is killed while it writes leaves behind
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, ~name stays as it is if there is no such user. Path.expanduser would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def new_result_path(folder: Path) -> Path:
     return folder / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}.json"
 

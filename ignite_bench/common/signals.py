@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""Ctrl-C, SIGTERM, and the SIGHUP of a terminal that is closed."""
 
 import math
 import os
@@ -17,7 +17,7 @@ ECHO_SECONDS = 0.2
 
 
 class StopSignals:
-    """Turns both into KeyboardInterrupt. Handlers that the caller has set stay in charge."""
+    """Turns each into KeyboardInterrupt. Handlers that the caller has set stay in charge."""
 
     _latest = -math.inf
 
@@ -28,6 +28,8 @@ class StopSignals:
     @contextmanager
     def caught(self) -> Iterator["StopSignals"]:
         usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        if hasattr(signal, "SIGHUP"):  # Windows has none
+            usual[signal.SIGHUP] = signal.SIG_DFL
         in_main_thread = threading.current_thread() is threading.main_thread()
         current = {number: signal.getsignal(number) for number in usual if in_main_thread}
         replaced = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from ignite_bench.comparison.intervals import ratio
+from ignite_bench.comparison.pairing import speed_ratio
 from ignite_bench.comparison.rows import Row
 from ignite_bench.comparison.sides import Side
 from ignite_bench.options.config import options_with
@@ -22,7 +22,7 @@ def explain_little_gain(rows: Sequence[Row]) -> list[str]:
     for half, full in product(halves, fulls):
         if not _differ_only_in_precision(half.side, full.side):
             continue
-        gain = ratio(half.side.speeds, full.side.speeds)
+        gain = speed_ratio(half.side, full.side).estimate
         if gain.value >= LITTLE_GAIN:
             continue
         start = f"{half.label} shows little or no gain over {full.label}"

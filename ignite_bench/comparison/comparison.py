@@ -5,22 +5,18 @@ from functools import cached_property
 
 from ignite_bench.common import units
 from ignite_bench.common.display import Displayable
+from ignite_bench.common.errors import ConfigError
 from ignite_bench.common.text import printable, wrapped
 from ignite_bench.comparison import tables
 from ignite_bench.comparison.fairness import find_warnings
-from ignite_bench.comparison.gate import Check, check_not_slower
+from ignite_bench.comparison.gate import GATES, Check, check_gates
 from ignite_bench.comparison.rows import make_rows
 from ignite_bench.comparison.sides import Side
 from ignite_bench.comparison.tables import Table
-from ignite_bench.comparison.verdict import fastest, unfinished_aside, verdict
-from ignite_bench.options.kinds import Number
-from ignite_bench.options.option import Option, parse_option
+from ignite_bench.comparison.verdict import fastest, unfinished_aside, verdict, winner
+from ignite_bench.options.option import parse_option
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
-
-FAIL_IF_SLOWER = Option(
-    Number(below=100), "Exit 3 if the second is over X percent slower, and 4 if that cannot be told."
-)
 
 
 class Comparison(Displayable):
@@ -44,7 +40,14 @@ class Comparison(Displayable):
         return [printable(" ".join(warning.splitlines())) for warning in found]
 
     @property
+    def winner(self) -> str | None:
+        """The setting that is shown to be faster than every other. None where the data do not show one."""
+        best = winner(self.rows) if len(self.rows) > 1 else None
+        return best.label if best else None
+
+    @property
     def fastest_command(self) -> str | None:
+        """Of the setting with the highest rate, whether or not it is the `winner`."""
         best = fastest(self.rows)
         return best.command if best else None
 
@@ -52,9 +55,19 @@ class Comparison(Displayable):
         """The table as plain values, a dict for each row."""
         return [row.to_dict() for row in self.rows]
 
-    def check(self, fail_if_slower: float) -> Check:
+    def check(
+        self,
+        fail_if_slower: float | None = None,
+        fail_if_less_accurate: float | None = None,
+        fail_if_larger: float | None = None,
+    ) -> Check:
         """As on the command line: the answer's `exit_code` is 0, 3 or 4, and its `reasons` say why."""
-        return check_not_slower(self.rows, parse_option("fail_if_slower", FAIL_IF_SLOWER, fail_if_slower))
+        given = zip(GATES, (fail_if_slower, fail_if_less_accurate, fail_if_larger), strict=True)
+        if not (
+            limits := {name: parse_option(name, GATES[name][0], value) for name, value in given if value is not None}
+        ):
+            raise ConfigError(f"There is nothing to check. Give one of {', '.join(GATES)}.")
+        return check_gates(self.rows, limits)
 
     def title(self) -> str:
         """What all rows have in common."""
@@ -81,7 +94,7 @@ class Comparison(Displayable):
             "\n".join(wrapped(f"Warning: {warning}") for warning in self.warnings),
             wrapped(self.verdict),
         ]
-        if len(self.rows) > 1 and (best := fastest(self.rows)) and best.command:
+        if len(self.rows) > 1 and (best := winner(self.rows)) and best.command:
             emulation = ", emulation aside" if any(row.side.is_emulated for row in self.rows) else ""
             blocks.append(
                 f"The fastest setting{unfinished_aside(best, self.rows)}{emulation}:\n  {printable(best.command)}"

@@ -3,7 +3,10 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
+from ignite_bench.common import units
+from ignite_bench.common.errors import smaller_batch
 from ignite_bench.comparison.intervals import spread
+from ignite_bench.comparison.pairing import pairs
 from ignite_bench.comparison.scaling import Scaling, shares_cores
 from ignite_bench.comparison.sides import CUT_SHORT, Side, baseline_of
 from ignite_bench.options.config import options_with
@@ -23,7 +26,7 @@ MOST_ROWS_NAMED = 8
 WORKLOAD = {"data": "other data", "parameters": "another number of parameters"} | {
     name: "another " + name.replace("num_", "number of ").replace("_", " ") for name in options_with(Trait.WORK)
 }
-SAID_FOR_THE_SIDE = ("emulated", "emulated_without_hardware")  # the codes of notices
+SAID_FOR_THE_SIDE = ("emulated", "emulated_without_hardware", "stall")  # the codes of notices
 
 
 def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[str]:
@@ -32,9 +35,10 @@ def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[s
     baseline = baseline_of(sides)
     has_tf32_side = any(side.settings["precision"] == "tf32" and side.speeds for side in sides)
     for number, side in enumerate(sides, 1):
-        found = [*_unfinished(side)]
+        found = [*_unfinished(side, sides)]
         if side.speeds:
-            found += [*_unlike(side, baseline, scaling.get(side)), *_unsteady(side), *_not_repeats(side)]
+            found += [*_unlike(side, baseline), *_unsteady(side), *_not_repeats(side)]
+            found += [*_stalls(side), *_unpaired(side, baseline)]
             found += _emulated(side) + _sharing(side, side in scaling)
             found += [] if has_tf32_side else _flatters_amp(side, baseline)
         for run in side.runs:
@@ -52,30 +56,52 @@ def row_words(numbers: Sequence[int], total: int) -> str:
     return f"Row{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers[:MOST_ROWS_NAMED]))}{more}: "
 
 
-def _unfinished(side: Side) -> Iterator[str]:
+def _unfinished(side: Side, sides: Sequence[Side]) -> Iterator[str]:
     for run in side.runs:
         if run.status in CUT_SHORT and any(run is timed for timed in side.timed):
             yield f"The figures are from an unfinished run ({run.status})."
+        elif run.status == "out_of_memory":
+            yield f"A run is left out, as it ran out of memory. {_memory_remedy(side, sides)}"
         elif run.status != "completed":
             yield f"A run is left out, with the status {run.status}. {run.error or ''}".strip()
     if side.missing_repeats:
         yield "Some of the sweep's repeats are missing. Its command, without --overwrite, continues it."
 
 
-def _unlike(side: Side, baseline: Side, scaling: Scaling | None) -> Iterator[str]:
+def _memory_remedy(side: Side, sides: Sequence[Side]) -> str:
+    """Not the run's own, whose smaller batch may be one that has failed in another row."""
+    names = [name for name in options_with(Trait.WORK) if name != "batch_size"] + ["precision", "ranks"]
+    alike = [other for other in sides if all(other.settings[name] == side.settings[name] for name in names)]
+    failed = [
+        int(each.settings["batch_size"] or 0) for each in alike if any(r.status == "out_of_memory" for r in each.runs)
+    ]
+    total = min(failed) * side.typical.world_size if "global_batch_size" in (side.typical.given_options or {}) else None
+    return smaller_batch(min(failed), total)
+
+
+def other_work(side: Side, baseline: Side) -> list[str]:
+    """What makes a ratio of their speeds no speed-up, as far as both tell."""
+    own, other = (each.settings | {"parameters": each.typical.parameters} for each in (side, baseline))
+    differs = {name for name in WORKLOAD if None not in (own[name], other[name]) and own[name] != other[name]}
+    if (
+        own["global_batch_size"]
+        and own["global_batch_size"] == other["global_batch_size"]
+        and own["ranks"] != other["ranks"]
+    ):
+        differs.discard("batch_size")  # strong scaling
+    if differs - {"parameters", "batch_size"}:  # it follows from those
+        differs.discard("parameters")
+    return [words for name, words in WORKLOAD.items() if name in differs]
+
+
+def _unlike(side: Side, baseline: Side) -> Iterator[str]:
     if side is baseline or not baseline.speeds:
         return
     if side.settings.get("own_engine") or baseline.settings.get("own_engine"):
         yield "A result from your own Engine does not record its data or settings. Check that the work is the same."
     differs = [name for name, value in side.settings.items() if value != baseline.settings.get(name)]
     known = [name for name in differs if None not in (side.settings[name], baseline.settings.get(name))]
-    if (
-        scaling
-        and scaling.kind == "strong"
-        and side.settings["global_batch_size"] == baseline.settings["global_batch_size"]
-    ):
-        known = [name for name in known if name != "batch_size"]
-    if unlike := [words for name, words in WORKLOAD.items() if name in known]:
+    if unlike := other_work(side, baseline):
         yield f"Not the same work as the baseline, so not a fair speed-up: {', '.join(unlike)}."
     if lengths := [
         name for name in options_with(Trait.LENGTH) if name in differs and not baseline.settings.get("own_engine")
@@ -105,15 +131,31 @@ def _flatters_amp(side: Side, baseline: Side) -> list[str]:
     return [text] * full.has_tf32
 
 
+def _stalls(side: Side) -> Iterator[str]:
+    runs = [run for run in side.timed if run.step_seconds]
+    shares = [(run.summary.get("stalled_seconds") or 0) / (sum(run.step_seconds) or 1) for run in runs]
+    if any(shares):
+        stalled = units.count(sum(map(bool, shares)), "run")
+        yield f"Stalls took up to {max(shares):.0%} of the time in {stalled}, which lowers images/s. Stop other work."
+
+
+def _unpaired(side: Side, baseline: Side) -> Iterator[str]:
+    if side is not baseline and 0 < len(pairs(side, baseline)) < max(len(side.timed), len(baseline.timed)):
+        yield f"The speed-up is from the {len(pairs(side, baseline))} repeats that took turns with the baseline's."
+
+
 def _unsteady(side: Side) -> Iterator[str]:
-    if (between := spread(side.speeds)) > NOISY:
+    took_turns = all(run.turns for run in side.timed)
+    if (between := spread(side.speeds)) > NOISY and took_turns:
+        yield f"Repeats vary by over {NOISY:.0%}. Taking turns cancels drift in a speed-up, but not in images/s."
+    elif between > NOISY:
         yield f"Noisy: repeats vary by over {NOISY:.0%}. Stop other work on the machine, or run longer."
     elif between == 0 and len(side.speeds) > 1:
         yield "The repeats have exactly the same speed, so they are probably copies of one run."
     runs = [run for run in side.timed if run.step_seconds]
     if any(sum(run.step_seconds) < SHORT_SECONDS or len(run.step_seconds) < SHORT_STEPS for run in runs):
         yield f"Very short: under {SHORT_SECONDS} s or {SHORT_STEPS} steps were measured. Run longer."
-    long_runs = [run for run in runs if len(run.step_seconds) >= FEWEST_STEPS_FOR_A_TREND]
+    long_runs = [run for run in runs if len(run.step_seconds) >= FEWEST_STEPS_FOR_A_TREND and not took_turns]
     if 2 * sum(map(_drifts, long_runs)) >= len(long_runs) > 0:
         yield f"Drifting: step time moves by over {DRIFT:.0%} within a run. Check cooling, and --warmup_steps."
     elif 2 * sum(map(_jitters, long_runs)) >= len(long_runs) > 0:

@@ -3,10 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from statistics import fmean
 
 MOST_REPEATS = 1000
+LEVEL = 0.95
+# A sweep that stops once an interval is narrow tends to stop when the spread is small by chance. It never looks at the
+# mean, which for normal noise is independent of the spread. So one higher nominal level restores 95% for any noise.
+SEQUENTIAL_LEVEL = 0.98
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,11 @@ class Estimate:
     def excludes(self, value: float) -> bool | None:
         return None if self.low is None or self.high is None else not self.low <= value <= self.high
 
+    @property
+    def half_width(self) -> float:
+        """Of a ratio, as a share of it."""
+        return math.inf if self.high is None else self.high / self.value - 1
+
     def times(self, factor: float) -> "Estimate":
         return Estimate(*(None if end is None else end * factor for end in (self.value, self.low, self.high)))  # type: ignore[arg-type]
 
@@ -26,27 +35,59 @@ class Estimate:
         return f"{self.value:{spec}}{interval}"
 
 
-def mean(values: Sequence[float]) -> Estimate:
+def mean(values: Sequence[float], level: float = LEVEL) -> Estimate:
     """Student's interval."""
     if len(values) < 2:
         return Estimate(fmean(values))
-    return _around(fmean(values), _quantile(len(values) - 1) * math.sqrt(_variance(values) / len(values)))
+    return _around(fmean(values), _margin(_variance(values), len(values), level))
 
 
-def difference(values: Sequence[float], references: Sequence[float]) -> Estimate:
+def difference(values: Sequence[float], references: Sequence[float], level: float = LEVEL) -> Estimate:
     """Welch's interval, as two settings or machines need not be equally noisy."""
     centre = fmean(values) - fmean(references)
     if min(len(values), len(references)) < 2:
         return Estimate(centre)
-    return _around(centre, _welch_margin(_variance(values), len(values), _variance(references), len(references)))
+    return _around(centre, _welch_margin(_variance(values), len(values), _variance(references), len(references), level))
 
 
-def geometric_mean(values: Sequence[float]) -> Estimate:
-    return _exp(mean(_logs(values)))
+def geometric_mean(values: Sequence[float], level: float = LEVEL) -> Estimate:
+    return _exp(mean(_logs(values), level))
 
 
-def ratio(values: Sequence[float], references: Sequence[float]) -> Estimate:
-    return _exp(difference(_logs(values), _logs(references)))
+def ratio(values: Sequence[float], references: Sequence[float], level: float = LEVEL) -> Estimate:
+    return _exp(difference(_logs(values), _logs(references), level))
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Of one side's figures over another's. If `is_paired`, the two at each index took turns, and give one ratio."""
+
+    values: Sequence[float]
+    references: Sequence[float]
+    is_paired: bool = False
+    level: float = LEVEL
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        if self.is_paired:
+            return geometric_mean(self._by_pair(), self.level)
+        return ratio(self.values, self.references, self.level)
+
+    @property
+    def repeats(self) -> int:
+        return min(len(self.values), len(self.references))
+
+    def repeats_for(self, margin: float) -> int | None:
+        """Runs a side after which the interval of the logarithm would reach less far, if the noise stays as it is."""
+        counts = range(self.repeats + 1, MOST_REPEATS + 1)
+        if self.is_paired:
+            variance = _variance(_logs(self._by_pair()))
+            return next((n for n in counts if _margin(variance, n, self.level) < margin), None)
+        own, other = _variance(_logs(self.values)), _variance(_logs(self.references))
+        return next((n for n in counts if _welch_margin(own, n, other, n, self.level) < margin), None)
+
+    def _by_pair(self) -> list[float]:
+        return [value / reference for value, reference in zip(self.values, self.references, strict=True)]
 
 
 def spread(values: Sequence[float]) -> float:
@@ -54,27 +95,23 @@ def spread(values: Sequence[float]) -> float:
     return math.sqrt(_variance(_logs(values))) if len(values) > 1 else 0.0
 
 
-def repeats_to_exclude(threshold: float, values: Sequence[float], references: Sequence[float]) -> int | None:
-    """Runs a side after which the ratio's interval would leave `threshold` out, if ratio and noise stay as they are."""
-    distance = abs(math.log(ratio(values, references).value / threshold))
-    variance, reference_variance = _variance(_logs(values)), _variance(_logs(references))
-    counts = range(min(len(values), len(references)) + 1, MOST_REPEATS + 1)
-    return next((n for n in counts if _welch_margin(variance, n, reference_variance, n) < distance), None)
+def _margin(variance: float, count: int, level: float) -> float:
+    return _quantile(count - 1, level) * math.sqrt(variance / count)
 
 
-def _welch_margin(variance: float, count: int, other_variance: float, other_count: int) -> float:
+def _welch_margin(variance: float, count: int, other_variance: float, other_count: int, level: float) -> float:
     own, other = variance / count, other_variance / other_count
     if (total := own + other) == 0:
         return 0.0
     freedom = 1 / ((own / total) ** 2 / (count - 1) + (other / total) ** 2 / (other_count - 1))
-    return _quantile(freedom) * math.sqrt(total)
+    return _quantile(freedom, level) * math.sqrt(total)
 
 
 @lru_cache(maxsize=64)
-def _quantile(degrees_of_freedom: float) -> float:
+def _quantile(degrees_of_freedom: float, level: float) -> float:
     from scipy.special import stdtrit  # late, to keep --help quick; scipy.stats would take a second more
 
-    return float(stdtrit(degrees_of_freedom, 0.975))
+    return float(stdtrit(degrees_of_freedom, (1 + level) / 2))
 
 
 def _variance(values: Sequence[float]) -> float:

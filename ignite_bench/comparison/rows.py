@@ -1,16 +1,18 @@
 """The figures of each side, against the first."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from ignite_bench.comparison.differences import labels
-from ignite_bench.comparison.intervals import Estimate, difference, geometric_mean, mean, ratio
+from ignite_bench.comparison.intervals import Estimate, Ratio, difference, geometric_mean, mean
+from ignite_bench.comparison.pairing import speed_ratio
 from ignite_bench.comparison.scaling import Scaling, find_scaling
 from ignite_bench.comparison.sides import Side, baseline_of, repeat_command
 from ignite_bench.results.records import Record
 
-NO_DIFFERENCE = "no significant difference"
+SAME_WITHIN = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class Row:
     speed_up: Estimate | None  # None for the baseline
     epoch_seconds: float | None
     peak_memory_bytes: float | None
+    memory_ratio: Estimate | None
     accuracy: float | None
     accuracy_change: Estimate | None
     scaling: Scaling | None
@@ -51,6 +54,9 @@ class Row:
             "scaling": self.scaling and self.scaling.kind,
             **_with_ends("scaling_efficiency", self.scaling.efficiency if self.scaling else None),
             "command": self.command,
+            "outcome": outcome_of(self.speed_up) if self.speed_up else None,
+            "took_turns": any(run.turns for run in side.timed),
+            **_with_ends("peak_memory_ratio", self.memory_ratio),
         }
 
 
@@ -66,25 +72,52 @@ def make_rows(sides: Sequence[Side]) -> list[Row]:
                 side=side,
                 is_baseline=side is baseline,
                 speed=geometric_mean(side.speeds) if side.speeds else None,
-                speed_up=ratio(side.speeds, baseline.speeds) if is_compared else None,
+                speed_up=speed_ratio(side, baseline).estimate if is_compared else None,
                 epoch_seconds=geometric_mean(epochs).value if epochs else None,
                 peak_memory_bytes=max(side.summaries("peak_memory_bytes"), default=None),
+                memory_ratio=found.estimate if is_compared and (found := memory_ratio(side, baseline)) else None,
                 accuracy=fmean(side.accuracies.values()) if side.accuracies else None,
-                accuracy_change=_accuracy_change(side, baseline) if is_compared else None,
+                accuracy_change=accuracy_change(side, baseline) if is_compared else None,
                 scaling=scaling.get(side),
             )
         )
     return rows
 
 
-def _accuracy_change(side: Side, baseline: Side) -> Estimate | None:
+def accuracy_change(side: Side, baseline: Side) -> Estimate | None:
     """Runs with one seed start from the same weights and see the same batches, so they are paired."""
     own, reference = side.accuracies, baseline.accuracies
     if not own or not reference:
         return None
-    if own.keys() == reference.keys():
-        return mean([own[seed] - reference[seed] for seed in own])
-    return difference(list(own.values()), list(reference.values()))
+    paired = mean([own[seed] - reference[seed] for seed in own]) if own.keys() == reference.keys() else None
+    unpaired = difference(list(own.values()), list(reference.values()))
+    # Equal differences show only that so few test images cannot resolve the spread. That is no interval.
+    estimates = [each for each in (paired, unpaired) if each and (each.high or 0) - (each.low or 0) > 1e-9]
+    return estimates[0] if estimates else Estimate(unpaired.value)
+
+
+def memory_ratio(side: Side, baseline: Side) -> Ratio | None:
+    """A CPU's resident memory varies by tens of percent between like runs, so it needs its interval too."""
+    own, reference = ([peak for peak in each.summaries("peak_memory_bytes") if peak >= 1] for each in (side, baseline))
+    return Ratio(own, reference) if own and reference else None
+
+
+def outcome_of(speed_up: Estimate) -> str:
+    if speed_up.excludes(1):
+        return "faster" if speed_up.value > 1 else "slower"
+    return "cannot tell" if farthest_from_equal(speed_up) > SAME_WITHIN else "same"
+
+
+def farthest_from_equal(speed_up: Estimate) -> float:
+    return math.inf if speed_up.low is None or speed_up.high is None else max(speed_up.high - 1, 1 - speed_up.low)
+
+
+def same_within(speed_up: Estimate) -> str:
+    return f"the same within {max(1, math.ceil(100 * farthest_from_equal(speed_up)))}%"
+
+
+def decimals_for(speed_up: Estimate) -> str:
+    return ".3f" if speed_up.half_width < 0.025 else ".2f"
 
 
 def _with_ends(name: str, estimate: Estimate | None) -> Record:

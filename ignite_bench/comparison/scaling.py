@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from ignite_bench.comparison.intervals import Estimate, ratio
+from ignite_bench.comparison.intervals import Estimate
+from ignite_bench.comparison.pairing import speed_ratio
 from ignite_bench.comparison.sides import Side
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
@@ -32,7 +33,7 @@ def find_scaling(sides: Sequence[Side]) -> dict[Side, Scaling]:
         for kind in ("strong", "weak") if is_total_given else ("weak", "strong"):
             if fewer := [other for other in families[_family(side, kind)] if ranks(other) < ranks(side)]:
                 base = min([other for other in fewer if other.argument == side.argument] or fewer, key=ranks)
-                found[side] = Scaling(kind, base, ratio(side.speeds, base.speeds).times(ranks(base) / ranks(side)))
+                found[side] = Scaling(kind, base, speed_ratio(side, base).estimate.times(ranks(base) / ranks(side)))
                 break
     return found
 

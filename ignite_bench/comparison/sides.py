@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from ignite_bench.common.text import printable
 from ignite_bench.options.callables import FROM_PYTHON
 from ignite_bench.options.command_line import as_typed, command_line
 from ignite_bench.options.config import OPTIONS, UNSET, options_with, without
@@ -16,6 +17,7 @@ from ignite_bench.results.records import LARGEST, Device, Record
 from ignite_bench.results.result import RunResult
 
 INCIDENTAL = {"platform", "CUDA_VISIBLE_DEVICES"}  # facts of the machine in which repeats may differ
+NOTHING_NEW = ".nothing-new"  # a file in the folder of a sweep whose last command measured nothing
 CUT_SHORT = ("interrupted", "running")
 _BEFORE_THEY_EXISTED = dict.fromkeys(options_with(Trait.FORMERLY_OFF), False)
 
@@ -76,6 +78,14 @@ class Side:
         return bool(self.device.get("has_tf32", major.isdecimal() and len(major) < 4 and int(major) >= 8))
 
     @property
+    def is_stale(self) -> bool:
+        return any(run.sweep and run.path and (run.path.parent / NOTHING_NEW).exists() for run in self.runs)
+
+    def noticed(self, code: str) -> list[Record]:
+        """The figures of each such notice in the runs that count."""
+        return [each["figures"] for run in self.timed for each in run.notices or [] if each["code"] == code]
+
+    @property
     def is_completed(self) -> bool:
         return all(run.status == "completed" for run in self.runs) and bool(self.speeds)
 
@@ -130,7 +140,7 @@ def machine_of(run: RunResult) -> Record:
     environment = run.environment
     return {
         "hardware": hardware_words(environment) or None,
-        **{name: _as_text(environment.get(name)) for name in ("driver", "cpu", "cores", "platform")},
+        **{name: _as_text(environment.get(name)) for name in ("driver", "cpu", "cores", "cpu_quota", "platform")},
         **(environment.get("versions") or {}),
         **{name: _as_text(environment.get(name)) for name in ("tf32", "deterministic_algorithms")},
         "cudnn_flags": _as_text(environment.get("cudnn")),
@@ -152,9 +162,11 @@ def repeat_command(run: RunResult, with_seed: bool = True) -> str | None:
     if run.ranks and not run.config.get("nproc_per_node"):  # torchrun or srun started them
         kept |= {"backend": run.config.get("backend"), "nproc_per_node": run.world_size // _hosts(run)}
         kept |= {"nnodes": _hosts(run)} if _hosts(run) > 1 else {}
-    return command_line(
+    line = command_line(
         {name: value for name, value in without(Trait.OUTPUT, kept).items() if with_seed or name != "seed"}
     )
+    python = run.sweep and run.sweep["setting"].get("python")
+    return f"{line}  # in {printable(python)}" if python else line
 
 
 def group(runs: Iterable[RunResult], source: str, argument: int, is_folder: bool) -> list[Side]:

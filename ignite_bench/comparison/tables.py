@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ignite_bench.common import units
 from ignite_bench.common.text import printable
 from ignite_bench.comparison.differences import differing
-from ignite_bench.comparison.rows import NO_DIFFERENCE, Row
+from ignite_bench.comparison.rows import Row, decimals_for, outcome_of, same_within
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.results.records import Record
 
@@ -68,7 +68,7 @@ def shared_table(rows: Sequence[Row], facts: Callable[[Row], Record], title: str
 def _speed_up(row: Row) -> str | None:
     if row.is_baseline:
         return "baseline"
-    return row.speed_up.format(".2f") if row.speed_up else None
+    return row.speed_up.format(decimals_for(row.speed_up)) if row.speed_up else None
 
 
 def _time_to_accuracy(row: Row) -> str | None:
@@ -82,6 +82,6 @@ def _time_to_accuracy(row: Row) -> str | None:
 
 def _notes(row: Row, shared: Sequence[str]) -> str:
     notes = [*row.side.mishaps, *(caveat for caveat in row.side.caveats if caveat not in shared)]
-    if row.speed_up and row.speed_up.excludes(1) is False:
-        notes.append(NO_DIFFERENCE)
+    if row.speed_up and not row.speed_up.excludes(1):
+        notes.append(same_within(row.speed_up) if outcome_of(row.speed_up) == "same" else outcome_of(row.speed_up))
     return ", ".join(notes)

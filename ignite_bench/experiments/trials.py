@@ -1,14 +1,16 @@
 """The one way to run a setting among many: in a fresh process, in rounds. Importing it does not import torch."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ignite_bench.common.errors import Interrupted, RunError
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.records import Record, SweepPlace
 from ignite_bench.results.result import RunResult
+
+if TYPE_CHECKING:
+    from ignite_bench.launch.interpreters import Interpreter
 
 T = TypeVar("T")
 
@@ -19,25 +21,31 @@ def in_turn(settings: Iterable[T], rounds: int) -> Iterator[tuple[int, T]]:
     return ((number, setting) for number in range(rounds) for setting in order[:: -1 if number % 2 else 1])
 
 
-def run_trial(
-    config: RunConfig,
-    given_options: Record | None = None,
-    sweep: SweepPlace | None = None,
-    deadline: float = math.inf,
-    keep: Callable[[RunResult], object] = lambda result: None,
-) -> RunResult:
-    """A run that fails is a result too, as is one that is stopped at `deadline`, by time.monotonic.
+@dataclass(frozen=True)
+class Trial:
+    config: RunConfig
+    label: str = ""
+    given_options: Record | None = None  # else those of `config`
+    sweep: SweepPlace | None = None
+    interpreter: "Interpreter | None" = None
+    keep: Callable[[RunResult], object] = lambda result: None  # gets what was measured, also before an error is raised
 
-    It raises if it is interrupted or its file cannot be written, after giving `keep` what it measured.
+
+def run_trial(trial: Trial, **control: Any) -> RunResult:
+    """A run that fails is a result too. It raises if it is interrupted or its file cannot be written.
+
+    `control` has the fields of launch.control.Control.
     """
+    from ignite_bench.launch.control import Control
     from ignite_bench.launch.placement import ONE_CHILD, place
     from ignite_bench.launch.run import launch_run
 
-    placed, placement = place(replace(config, quiet=True))
-    given = config.given_options() if given_options is None else given_options
-    outcome = launch_run(placed, replace(placement or ONE_CHILD, deadline=deadline), given, sweep)
+    config, placement = place(replace(trial.config, quiet=True))
+    given = trial.config.given_options() if trial.given_options is None else trial.given_options
+    placement = replace(placement or ONE_CHILD, control=Control(interpreter=trial.interpreter, **control))
+    outcome = launch_run(config, placement, given, trial.sweep)
     if outcome.result:
-        keep(outcome.result)
+        trial.keep(outcome.result)
     if outcome.error and (isinstance(outcome.error, Interrupted) or outcome.result is None):
         raise outcome.error
     if outcome.saving_error:

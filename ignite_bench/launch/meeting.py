@@ -18,9 +18,11 @@ from ignite_bench.common.errors import BenchError, ConfigError, DeviceError, Run
 from ignite_bench.launch import network
 from ignite_bench.launch.failures import Failure
 from ignite_bench.launch.placement import LOOPBACK, Placement
+from ignite_bench.launch.store import ImpatientStore
 
 POLL_SECONDS = 0.1
 FAREWELL_SECONDS = 10
+SHORT_PATIENCE = 5  # for a store that may be lost, once the run has ended anyway
 # A script under torchrun may do several runs, and every process counts them alike.
 _runs_under_torchrun = itertools.count()
 
@@ -29,10 +31,10 @@ class Meeting:
     def __init__(self, placement: Placement, timeout: float) -> None:
         self._placement, self._timeout = placement, timeout
         try:
-            self._store = self._open_beside_torchrun() if placement.under_torchrun else self._open()
+            store = self._open_beside_torchrun() if placement.under_torchrun else self._open()
         except DistError as error:
             raise self._nobody_answers() from error
-        self.port = self._store.port
+        self._store, self.port = ImpatientStore(store, max(timeout, SHORT_PATIENCE)), store.port
 
     @contextmanager
     def sharing_refusals(self) -> Iterator[None]:
@@ -68,18 +70,25 @@ class Meeting:
         return network.interface_towards(self._read("ignite_bench/address") or LOOPBACK)
 
     def post(self, failure: Failure) -> None:
+        self._store.patience = SHORT_PATIENCE
         with suppress(DistError):  # `failures` reports a lost store
-            self._store.append("failures", json.dumps(asdict(failure)) + "\n")  # type: ignore[attr-defined]
+            self._store.append("failures", json.dumps(asdict(failure)) + "\n")
 
     def failures(self) -> list[Failure]:
+        return [Failure(**json.loads(line)) for line in self._read("failures").splitlines()]
+
+    @contextmanager
+    def reporting_a_lost_store(self) -> Iterator[None]:
         try:
-            lines = self._read("failures").splitlines()
+            yield
         except DistError as error:
-            raise RunError("Lost contact with the node of rank 0. Look for the cause in its output.") from error
-        return [Failure(**json.loads(line)) for line in lines]
+            raise RunError(
+                "Lost contact with the node of rank 0. Check the network, and that node's output."
+            ) from error
 
     def close(self) -> None:
         """The host leaves last, so that the others can still read why the run ended."""
+        self._store.patience = SHORT_PATIENCE
         with suppress(DistError):
             self._store.add("left", len(self._placement.ranks))
             deadline = time.monotonic() + FAREWELL_SECONDS
@@ -92,7 +101,7 @@ class Meeting:
         del self._store
 
     def _count(self, key: str) -> int:
-        return self._store.add(key, 0)
+        return int(self._store.add(key, 0))
 
     def _refusal(self) -> str:
         return self._read("refusal")

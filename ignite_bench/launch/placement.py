@@ -1,15 +1,15 @@
 """Which ranks this process starts: from the options, or from the variables of torchrun or Slurm."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.distributed
 
 from ignite_bench.common.errors import ConfigError, DeviceError
+from ignite_bench.launch.control import Control
 from ignite_bench.launch.slurm import Step, current_step, launcher_number
 from ignite_bench.machine.cores import physical, usable_cores
 from ignite_bench.machine.devices import has_backend
@@ -31,7 +31,7 @@ class Placement:
     master_addr: str = LOOPBACK
     master_port: int = 0  # any free one
     under_torchrun: bool = False  # whose own store then holds master_port
-    deadline: float = math.inf  # by time.monotonic, when the ranks are stopped
+    control: Control = field(default_factory=Control)
 
     @property
     def has_rank_0(self) -> bool:

@@ -3,9 +3,9 @@
 import sys
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from ignite_bench.common.errors import BenchError, Interrupted, ResultFileError, RunError
+from ignite_bench.common.files import expanded
 from ignite_bench.common.signals import StopSignals
 from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.placement import Placement, slurm_notices
@@ -30,9 +30,10 @@ def launch_run(
 ) -> Outcome:
     """`config` and `placement` come from `place`."""
     has_rank_0 = placement is None or placement.has_rank_0
-    output = Path(config.output).expanduser() if config.output and has_rank_0 else None
+    output = expanded(config.output) if config.output and has_rank_0 else None
     builder = ResultBuilder(config=config.to_dict(), given_options=given_options, sweep=sweep)
-    builder.update(world_size=placement.world_size if placement else 1)
+    if placement:
+        builder.update(world_size=placement.world_size, **placement.control.fields)
     if run_id := output and run_being_resumed(output, config, given_options):
         builder.update(run_id=run_id)
     builder.notify(slurm_notices(config, given_options))

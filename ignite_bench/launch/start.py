@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ignite_bench.common.errors import ResultFileError
 from ignite_bench.common.extras import import_extra
-from ignite_bench.common.files import check_writable
+from ignite_bench.common.files import check_writable, expanded
 from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.placement import ONE_CHILD, Placement
 from ignite_bench.launch.supervisor import supervise
@@ -21,6 +21,7 @@ from ignite_bench.runner.checkpointing.matching import binding
 from ignite_bench.runner.profiling.trace import may_replace_trace
 from ignite_bench.runner.resolution import resolve_batch
 from ignite_bench.runner.run import run_rank
+from ignite_bench.runner.turns import Turns
 from ignite_bench.workloads.choosing import check_workload_is_known, fetch_workload
 
 
@@ -31,7 +32,8 @@ def start_ranks(
     if config.uses_apex:
         placement = placement or ONE_CHILD  # Apex patches torch for good
     resolve_batch(config, placement.world_size if placement else 1)
-    check_workload_is_known(config)
+    if not (placement and placement.control.interpreter):  # another environment has other modules
+        check_workload_is_known(config)
 
     def prepare_this_node() -> None:
         if file:
@@ -42,17 +44,19 @@ def start_ranks(
             fetch_workload(config)
 
     if placement:
-        return supervise(partial(_run_as_child, result, file), config, placement, prepare_this_node, mailbox)
+        return supervise(
+            partial(_run_as_child, result, file, placement.control.turns), config, placement, prepare_this_node, mailbox
+        )
     prepare_this_node()
     return run_rank(config, result, file)
 
 
 def check_other_outputs(config: RunConfig) -> None:
     if config.trace:
-        check_writable(Path(config.trace).expanduser(), may_replace_trace(config), "trace")
+        check_writable(expanded(config.trace), may_replace_trace(config), "trace")
     if config.tensorboard:
         import_extra("tensorboard", "--tensorboard")
-        check_writable(Path(config.tensorboard, "events").expanduser(), overwrite=True, option="tensorboard")
+        check_writable(expanded(config.tensorboard) / "events", overwrite=True, option="tensorboard")
 
 
 def run_being_resumed(output: Path, config: RunConfig, given_options: Record) -> str | None:
@@ -60,19 +64,19 @@ def run_being_resumed(output: Path, config: RunConfig, given_options: Record) ->
     if not (config.resume and config.checkpoint_dir):
         return None
     with suppress(ResultFileError):
-        earlier, folder = load(output), Path(config.checkpoint_dir).expanduser()
-        if Path(str(earlier.config.get("checkpoint_dir"))).expanduser().resolve() == folder.resolve():
+        earlier, folder = load(output), expanded(config.checkpoint_dir)
+        if expanded(str(earlier.config.get("checkpoint_dir"))).resolve() == folder.resolve():
             is_same_command = binding(earlier.given_options or {}) == binding(given_options)
             starts_again = is_same_command and earlier.status != "completed"
             return earlier.run_id if starts_again or holds_checkpoint(folder) else None
     return None
 
 
-def _run_as_child(result: ResultBuilder, file: ResultFile | None, config: RunConfig) -> RunResult:
+def _run_as_child(result: ResultBuilder, file: ResultFile | None, turns: Turns | None, config: RunConfig) -> RunResult:
     def post(change: Change) -> None:
         if gpus := change.fields.get("telemetry"):  # or the mailbox would get all earlier readings each epoch
             change = change._replace(fields=change.fields | {"telemetry": list(map(only_faults, gpus))})
         Mailbox.of_this_rank.post(change)
 
     result.listener = post
-    return run_rank(config, result, file)
+    return run_rank(config, result, file, turns)

@@ -22,6 +22,7 @@ import torch
 from ignite_bench.common.errors import ConfigError, DeviceError, RunError, smaller_batch
 from ignite_bench.handlers.memory import memory_kills
 from ignite_bench.launch.failures import Failure, blame
+from ignite_bench.launch.interpreters import Interpreter
 from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.meeting import POLL_SECONDS, Meeting
 from ignite_bench.launch.placement import Placement
@@ -38,24 +39,30 @@ STANDARD_ERROR = 2
 NCCL_DUMP_MILLISECONDS = 250
 
 # With the parent's import path, a rank runs the same code whether or not it is installed.
-BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from ignite_bench.launch.rank import main; main(int(sys.argv[1]))"
+BOOTSTRAP = "import sys; sys.path[{}] = sys.argv[2:]; from ignite_bench.launch.rank import main; main(int(sys.argv[1]))"
 
 
 class RankProcess:
-    def __init__(self, mailbox: Mailbox, config: RunConfig, rank: int, variables: dict[str, str]) -> None:
+    def __init__(
+        self, mailbox: Mailbox, config: RunConfig, rank: int, variables: dict[str, str], other: Interpreter | None
+    ) -> None:
         self.rank, self._given_total = rank, config.global_batch_size
         self._first_possible_abort = time.monotonic() + (config.timeout or 0) if config.backend == "nccl" else math.inf
         self.outcome: Any = None
         self._memory_kills_before = memory_kills()
         self._mailbox, descriptor = mailbox, mailbox.fileno()
+        line = [sys.executable, "-c", BOOTSTRAP.format(":"), str(descriptor), *map(str, sys.path)]
+        if other:  # it keeps its own path, except for the current folder
+            line = [other.executable, "-c", BOOTSTRAP.format(":1"), str(descriptor), other.package_folder]
         self._process = subprocess.Popen(
-            [sys.executable, "-c", BOOTSTRAP, str(descriptor), *map(str, sys.path)],
+            line,
             env=variables,
             stdin=subprocess.PIPE,  # closes when this process dies, which the rank takes as the order to end
             stdout=STANDARD_ERROR,  # libraries chatter there, and standard output is for results
             pass_fds=[descriptor],
             start_new_session=True,  # one signal then also reaches its loader workers
         )
+        self.process_id = self._process.pid
 
     def has_just_ended(self) -> bool:
         if self.outcome is not None or (exit_code := self._process.poll()) is None:
@@ -121,6 +128,7 @@ def supervise(
         torch.cuda.empty_cache()
     with ExitStack() as cleanup:
         meeting = cleanup.enter_context(closing(Meeting(placement, timeout)))
+        cleanup.enter_context(meeting.reporting_a_lost_store())
         with meeting.sharing_refusals():
             prepare()
         meeting.wait_for_all()
@@ -129,9 +137,11 @@ def supervise(
             mailbox = first_mailbox if first_mailbox and not processes else cleanup.enter_context(closing(Mailbox()))
             mailbox.post(order)
             variables = _variables(config, placement, rank, meeting)
-            processes.append(cleanup.enter_context(closing(RankProcess(mailbox, config, rank, variables))))
+            process = RankProcess(mailbox, config, rank, variables, placement.control.interpreter)
+            processes.append(cleanup.enter_context(closing(process)))
         for process in processes:  # all at once, or the others would complain of the first one's end
             cleanup.callback(process.kill)
+        placement.control.started([process.process_id for process in processes])
         try:
             answer: T = _watch(processes, meeting, placement, timeout)
         except KeyboardInterrupt:
@@ -142,7 +152,9 @@ def supervise(
 
 def _watch(processes: list[RankProcess], meeting: Meeting, placement: Placement, timeout: float) -> Any:
     deadline, world_size = None, placement.world_size
-    while time.monotonic() < placement.deadline:
+    while time.monotonic() < placement.control.deadline:
+        if placement.control.should_stop():
+            raise KeyboardInterrupt
         for process in processes:
             if process.has_just_ended() and isinstance(process.outcome, Failure):
                 meeting.post(process.outcome)

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.machine.cgroups import cpu_quota
 
 
 class RankShare(NamedTuple):
@@ -18,7 +19,9 @@ class RankShare(NamedTuple):
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Threads beyond a quota would use it up early in each period, and then all stand still."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, int(cpu_quota() or cores)))
 
 
 def share_of_this_rank(device: torch.device) -> RankShare:

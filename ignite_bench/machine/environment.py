@@ -14,6 +14,7 @@ import torchvision
 
 from ignite_bench.common.version import VERSION
 from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.machine.cgroups import cpu_quota
 from ignite_bench.machine.cores import usable_cores
 from ignite_bench.machine.devices import MIOPEN_CHANNELS_LAST, device_name, gpu_uuid, has_half_hardware, has_tf32
 from ignite_bench.results.records import Device, Environment, Rank
@@ -42,7 +43,9 @@ def describe_environment(device: torch.device) -> Environment:
         "devices": from_all_ranks(describe_device(device)),
         "driver": _nvidia_driver() if on_cuda else None,
         "cpu": device_name(torch.device("cpu")),
+        "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
         "cores": usable_cores(),
+        "cpu_quota": cpu_quota(),
         "threads": torch.get_num_threads(),
         "platform": platform.platform(),
         "versions": {

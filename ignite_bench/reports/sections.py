@@ -8,7 +8,7 @@ from ignite_bench.comparison.tables import Table, shared_table
 METHOD = (
     "Images/s is all images over all measured time, data loading included; warm-up and evaluation are outside it. "
     "A row shows the geometric mean of its runs, and their largest peak memory. Intervals are 95% intervals from "
-    "whole runs, never from steps."
+    "whole runs, never from steps. Runs that took turns give one ratio for each repeat."
 )
 
 

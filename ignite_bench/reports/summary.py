@@ -141,6 +141,8 @@ def _phase_rows(result: RunResult) -> Rows:
 
 
 def _scores(scores: Figures) -> str:
+    if not scores["samples"]:
+        return "not measured, as no image could be read"
     loss = math.nan if scores["loss"] is None else scores["loss"]
     return (
         f"accuracy {scores['accuracy']:.2%}, top-5 {scores['top5']:.2%}, loss {loss:.4f}"

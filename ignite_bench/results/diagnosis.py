@@ -1,6 +1,6 @@
 """From the parts of a step, each timed alone, to what limits the run."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from ignite_bench.common import units
 from ignite_bench.results.limits import launch_remedy
@@ -39,10 +39,12 @@ def diagnose(parts: Parts, config: Record, means: Means) -> Record:
     waiting = min(max(parts.run_seconds - parts.resident_seconds, 0), parts.loader_seconds)
     communication = max(parts.resident_seconds - parts.solo_seconds, 0)
     achieved = parts.flops_per_step / parts.solo_seconds
+    # The step's own products show that the device reaches at least their rate.
+    parts = replace(parts, matrix_flops_per_second=max(parts.matrix_flops_per_second, achieved))
     use = achieved / parts.matrix_flops_per_second
     if max(waiting, communication) < LIMITING_SHARE * parts.run_seconds:
         verdict, remedy = "compute", "With all arithmetic at the matrix-product rate"
-        ideal = min(use, 1) * parts.solo_seconds + communication + waiting
+        ideal = use * parts.solo_seconds + communication + waiting
         seconds, advice = max(ideal, parts.loader_seconds), _for_compute(config, means, use)
         if parts.waited_for_launches:
             verdict, remedy = "launch", "With no wait for launches, and all arithmetic at the matrix-product rate"
@@ -55,7 +57,7 @@ def diagnose(parts: Parts, config: Record, means: Means) -> Record:
         seconds, advice = max(parts.solo_seconds + waiting, parts.loader_seconds), _for_communication(config)
 
     explained = parts.resident_seconds + waiting
-    gain = explained / seconds
+    gain = max(explained / seconds, 1.0)  # a part that was timed in a slow moment is no ceiling
     rate = gain * config["global_batch_size"] / parts.run_seconds
     alone = f"the loader takes {units.duration(parts.loader_seconds)} a batch and the step "
     alone += units.duration(parts.resident_seconds)

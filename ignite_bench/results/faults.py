@@ -14,6 +14,13 @@ FAULT_READINGS = ("other_processes", "uncorrected_ecc_errors", "corrected_ecc_er
 
 def find_faults(result: RunResult, counted_steps: int) -> Iterator[Notice]:
     yield from straggler_notices(result.ranks)
+    if lost := result.summary["stalled_seconds"]:
+        seconds, samples = sum(result.step_seconds), sum(epoch["samples"] for epoch in result.epochs)
+        yield notice(
+            "stall", seconds=lost, share=lost / seconds, rate=samples / seconds, rate_without=samples / (seconds - lost)
+        )
+    if empty := [split for split, scores in result.metrics.items() if not scores["samples"]]:
+        yield notice("nothing_evaluated", splits=empty)
     for gpu in result.telemetry:
         others, uncorrected, corrected = (gpu["samples"].get(name, [0]) for name in FAULT_READINGS)
         if reasons := [reason for reason in gpu["throttle_reasons"] if reason != POWER_CAP]:
@@ -33,3 +40,9 @@ def only_faults(gpu: GpuReport) -> GpuReport:
     return gpu | {
         "samples": {name: each for name, each in gpu["samples"].items() if name in FAULT_READINGS and any(each)}
     }
+
+
+def without_shared_readings(gpu: GpuReport) -> GpuReport:
+    """For a run that takes turns: the others are on its GPU by design, and their energy cannot be told from its own."""
+    samples = {name: each for name, each in gpu["samples"].items() if name != "other_processes"}
+    return gpu | {"samples": samples, "joules_per_image": None, "energy_from": None}

@@ -15,8 +15,13 @@ ENDED_EARLY = ("interrupted", "out_of_memory", "failed")
 
 class ResultFile:
     def __init__(self, path: Path, overwrite: bool, builder: ResultBuilder) -> None:
-        self.path, self._overwrite, self._builder = path, overwrite, builder
+        self._name = str(path)  # a Path that Python 3.13 has pickled does not load in an earlier one
+        self._overwrite, self._builder = overwrite, builder
         self._seen: tuple[object, RunResult | None] = None, None  # a version of the file, and its content
+
+    @property
+    def path(self) -> Path:
+        return Path(self._name)
 
     def check(self) -> None:
         check_writable(self.path, self._may_replace(self._content()))

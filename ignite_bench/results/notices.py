@@ -24,6 +24,8 @@ SENTENCES = {
     "or without the ending of a format that is read.",
     "test_split_unused": "{folder} is not used. {cause}",
     "no_test_set": "There is no labelled val or test folder beside a train folder, so accuracy is not evaluated.",
+    "nothing_evaluated": "No image could be read for evaluation ({splits}), so there is no accuracy. "
+    "Run doctor --deep.",
     "photo_crops": "These images get imagenet-resnet50's random resized crops at {image_size} px, "
     "not the augmentation of {recipe}.",
     "skipped_images": "--skip_corrupt left out {images:image}; doctor --deep lists them. {example}",
@@ -44,7 +46,11 @@ SENTENCES = {
     "graph_memory_unseen": "Under cudaMallocAsync, peak memory leaves out the CUDA graph's. Use the native allocator.",
     "cudnn_choices_kept": "cuDNN keeps the algorithms that an earlier run in this process chose, so --cudnn_benchmark "
     "may have no effect. Compare it in separate processes.",
+    "no_turns": "The settings did not take turns, as {cause}. Drift in the machine's speed then does not cancel.",
     # The machine
+    "stall": "Stalls cost {seconds:time}, {share:.0%} of the measured time: without them the run would have done "
+    "{rate_without:,.1f} samples/s, not {rate:,.1f}. It was stopped, swapped, or lost its cores or its input "
+    "for a while. Run it again.",
     "too_many_threads": "{threads} threads share {cores} cores, which slows the run. Use --threads {fitting}.",
     "too_many_ranks": "{threads} threads share {cores} cores, which slows the run. Use fewer ranks.",
     "unsupported_gpu": "This machine has {gpu}, which is not supported, so these figures are the CPU's.",

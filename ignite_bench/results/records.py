@@ -6,7 +6,7 @@ A key is required only if every release has written it, also for `attach`, whose
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
-from typing_extensions import Required, TypedDict
+from typing_extensions import NotRequired, Required, TypedDict
 
 from ignite_bench.options.config import OPTIONS
 
@@ -49,6 +49,12 @@ class SweepPlace(TypedDict):
     repeat: Whole
     repeats: Count
     setting: dict[str, Scalar]
+    sequential: NotRequired[bool]  # whether the number of repeats depended on their spread
+
+
+class TurnTaking(TypedDict):
+    id: str  # the same in the runs that took turns with each other
+    others: list[str]  # their settings
 
 
 class Device(TypedDict, total=False):
@@ -65,7 +71,9 @@ class Environment(TypedDict, total=False):
     devices: list[Device]
     driver: Free
     cpu: Free
+    cpu_instructions: str
     cores: Count
+    cpu_quota: Amount | None
     threads: Count
     platform: Free
     versions: dict[str, Scalar]
@@ -131,6 +139,7 @@ class Summary(TypedDict, total=False):
     samples_per_second: Amount | None
     median_step_seconds: Amount | None
     p95_step_seconds: Amount | None
+    stalled_seconds: Amount
     peak_memory_bytes: Amount | None
     model_flops_per_second: FlopRate | None
     mfu: Amount | None

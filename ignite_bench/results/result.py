@@ -11,7 +11,7 @@ import msgspec
 
 from ignite_bench.common.display import Displayable
 from ignite_bench.common.errors import ResultFileError
-from ignite_bench.common.files import write_atomically
+from ignite_bench.common.files import expanded, write_atomically
 from ignite_bench.results.records import (
     Amount,
     Arithmetic,
@@ -32,6 +32,7 @@ from ignite_bench.results.records import (
     StoredOptions,
     Summary,
     SweepPlace,
+    TurnTaking,
 )
 
 SCHEMA_VERSION = 1
@@ -47,6 +48,7 @@ class RunResult(Displayable):
     process_id: str | None = None
     restarts: list[Restart] | None = None
     sweep: SweepPlace | None = None
+    turns: TurnTaking | None = None
     given_options: dict[str, Scalar] | None = None
     config: StoredOptions
     environment: Environment
@@ -84,7 +86,7 @@ class RunResult(Displayable):
         return content
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        target = Path(path).expanduser()
+        target = expanded(path)
         text = json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
         write_atomically(target, text.encode(), overwrite)
         self.path = target
@@ -95,7 +97,7 @@ _STORED = [declared.name for declared in fields(RunResult) if declared.name not 
 
 def load(path: str | os.PathLike[str]) -> RunResult:
     """Read a result file."""
-    source = Path(path).expanduser()
+    source = expanded(path)
     try:
         content = _parsed(source.read_bytes())
     except OSError as error:

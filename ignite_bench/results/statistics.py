@@ -8,6 +8,7 @@ import numpy as np
 from ignite_bench.results.limits import find_limit, utilisation
 from ignite_bench.results.records import Epoch, Summary
 from ignite_bench.results.result import RunResult
+from ignite_bench.results.stalls import stalled_seconds
 
 
 def summary_of(result: RunResult, full_epoch_samples: int | None) -> Summary:
@@ -17,6 +18,7 @@ def summary_of(result: RunResult, full_epoch_samples: int | None) -> Summary:
     summary = summarise(result.epochs, result.step_seconds, full_epoch_samples) | {"peak_memory_bytes": None}
     summary |= utilisation(result.arithmetic, summary["samples_per_second"])
     summary |= find_limit(result.epochs, config, result.arithmetic)
+    summary["stalled_seconds"] = stalled_seconds(result.step_seconds, result.epochs, config.get("num_workers") or 0)
     if target := config.get("target_accuracy"):
         summary |= time_to_accuracy(result.epochs, target)
     return summary

@@ -11,6 +11,7 @@ from ignite_bench.results.records import Scores
 from ignite_bench.results.statistics import reaches
 from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.recording import Recording
+from ignite_bench.runner.turns import TURN_SECONDS, Turns
 from ignite_bench.training.evaluation import evaluate
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.schedules import Schedule
@@ -20,14 +21,20 @@ from ignite_bench.workloads.workload import Feed
 
 class EpochLoop:
     def __init__(
-        self, learner: Learner, feed: Feed, settings: Settings, recording: Recording, checkpoints: Checkpoints
+        self,
+        learner: Learner,
+        feed: Feed,
+        settings: Settings,
+        recording: Recording,
+        checkpoints: Checkpoints,
+        turns: Turns | None,
     ) -> None:
         self._learner, self._feed, self._settings = learner, feed, settings
-        self._recording, self._checkpoints = recording, checkpoints
+        self._recording, self._checkpoints, self._turns = recording, checkpoints, turns
         self._result, self._progress, self._board = recording.result, recording.progress, recording.board
         self._trainer = trainer = quiet_engine(learner.step)
         self._windows = LogWindows(learner.device, learner.objective.count, learner.objective.hits, feed.waited_seconds)
-        self._windows.attach(trainer, self._after_window)
+        self._windows.attach(trainer, self._after_window, TURN_SECONDS[learner.device.type] if turns else None)
         if resumed_after := len(self._result.epochs):
             self._windows.continue_after(self._result.steps)
             lengths = {"epoch_length": len(feed.train), "max_epochs": settings.max_epochs}
@@ -42,6 +49,7 @@ class EpochLoop:
         """Trains and evaluates. False if the loss diverged."""
         self._progress.follow(self._trainer.state, self._windows, self._settings.max_time, self._settings.log_every)
         if self._result.has_epochs_left:
+            self._wait_for_turn()
             self._trainer.run(self._feed.train, max_epochs=self._settings.max_epochs)
         self._progress.show_end()
         if self._windows.has_diverged:
@@ -68,13 +76,19 @@ class EpochLoop:
         self._progress.show_window()
         if windows.has_diverged or windows.measured_seconds >= (self._settings.max_time or math.inf):
             self._trainer.terminate()
+        self._wait_for_turn()
+
+    def _wait_for_turn(self) -> None:
+        if self._turns:
+            of_steps = len(self._windows.steps) / (self._settings.max_epochs * len(self._feed.train))
+            self._turns.wait(max(of_steps, self._windows.measured_seconds / (self._settings.max_time or math.inf)))
 
     def _after_epoch(self) -> None:
         self._record_epoch()
         if self._settings.evaluate == "epoch":
             self._test_scores()
         self._recording.notify(self._checkpoints.save(self._trainer))
-        self._recording.save()
+        self._recording.save_if_due()
         self._board.log_epoch(epoch := self._result.epochs[-1], self._trainer.state.iteration)
         self._progress.show_epoch(epoch)
         if reaches(epoch, self._settings.target_accuracy):

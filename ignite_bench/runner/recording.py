@@ -1,5 +1,6 @@
 """Keeping a run's result, its file and its logs up to date while it trains. All of it happens outside the clock."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +17,7 @@ from ignite_bench.handlers.timers import DeviceTimer, EpochTimer
 from ignite_bench.machine.environment import describe_rank
 from ignite_bench.options.config import Settings
 from ignite_bench.results.builder import ResultBuilder, now
+from ignite_bench.results.faults import without_shared_readings
 from ignite_bench.results.file import ResultFile
 from ignite_bench.results.labels import caveats, title_of
 from ignite_bench.results.limits import can_get_ahead
@@ -26,6 +28,10 @@ from ignite_bench.training.arithmetic import describe_arithmetic
 from ignite_bench.training.learner import Learner
 from ignite_bench.workloads.fingerprint import model_fingerprint
 from ignite_bench.workloads.workload import Feed
+
+# A save writes every step so far. Past this many epochs, saves are spaced out, so that their total stays linear.
+EPOCHS_ALWAYS_SAVED = 100
+GROWTH_BETWEEN_SAVES, MOST_SECONDS_UNSAVED = 1.05, 60
 
 
 def describe_model(model: nn.Module, settings: Settings) -> Record:
@@ -49,6 +55,7 @@ class Recording:
         self._meters = Meters(device, earlier=known)
         self.start_watching, self.stop_watching = self._meters.start, self._meters.stop
         self._warmup_seconds, self._could_save = 0.0, True
+        self._saved_epochs, self._saved_at = 0, time.monotonic()
 
     def begin(self, learner: Learner, feed: Feed) -> None:
         self._learner, self._feed, settings = learner, feed, self._settings
@@ -100,6 +107,8 @@ class Recording:
         result, learner = self.result, self._learner
         result.set_epoch(len(result.epochs) + 1, epoch)
         summary, gpus = self._meters.readings(result.epochs)
+        if result.known.turns:
+            gpus = list(map(without_shared_readings, gpus))
         if learner.sync.has_ranks:
             summary["sync_bytes_per_step"] = learner.sync.bytes_per_step
             summary["stragglers"] = find_stragglers(result.known.ranks)
@@ -113,8 +122,15 @@ class Recording:
         self._note_findings()
         self.save()
 
+    def save_if_due(self) -> None:
+        epochs = len(self.result.epochs)
+        is_recent = time.monotonic() - self._saved_at < MOST_SECONDS_UNSAVED
+        if not (is_recent and EPOCHS_ALWAYS_SAVED < epochs < GROWTH_BETWEEN_SAVES * self._saved_epochs):
+            self.save()
+
     def save(self) -> None:
         """A failure is only mentioned, as the next try may succeed and the summary does not depend on it."""
+        self._saved_epochs, self._saved_at = len(self.result.epochs), time.monotonic()
         try:
             if self._file:
                 self._file.save(self.result.build("running"))

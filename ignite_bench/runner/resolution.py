@@ -8,7 +8,8 @@ import torch
 
 from ignite_bench.common.errors import ConfigError, DeviceError
 from ignite_bench.machine import cuda_graphs
-from ignite_bench.machine.cores import RankShare, physical
+from ignite_bench.machine.cgroups import cpu_quota
+from ignite_bench.machine.cores import RankShare, physical, usable_cores
 from ignite_bench.machine.devices import TF32_GPUS, device_name, has_half_hardware, has_tf32
 from ignite_bench.machine.heap import can_retain_heap
 from ignite_bench.options.capturing import obstacle_to_capture
@@ -77,7 +78,7 @@ def resolve_for_device(config: RunConfig, device: torch.device, world_size: int 
             "lower_convs": tuned and not on_cuda and config.precision != "apex-o1",
             "retain_heap": tuned and not on_cuda and can_retain_heap(),
             "cudnn_benchmark": on_cuda,
-            "threads": torch.get_num_threads(),
+            "threads": min(torch.get_num_threads(), usable_cores()) if cpu_quota() else torch.get_num_threads(),
         }
     )
     if config.cudnn_benchmark and not on_cuda:

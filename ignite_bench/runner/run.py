@@ -23,20 +23,23 @@ from ignite_bench.runner.profiling.trace import write_trace
 from ignite_bench.runner.rank_checks import check_ranks_agree
 from ignite_bench.runner.recording import Recording, describe_model
 from ignite_bench.runner.resolution import resolve
+from ignite_bench.runner.turns import BEFORE_WARM_UP, Turns
 from ignite_bench.training.learner import build_learner
 from ignite_bench.training.speed_ups import speed_up
 from ignite_bench.training.warmup import time_solo_steps, warm_up
 from ignite_bench.workloads.workload import Workload
 
 
-def run_rank(asked: RunConfig, result: ResultBuilder, file: ResultFile | None = None) -> RunResult:
+def run_rank(
+    asked: RunConfig, result: ResultBuilder, file: ResultFile | None = None, turns: Turns | None = None
+) -> RunResult:
     """After an error, `result` holds what was measured until then."""
     try:
         share = share_of_this_rank(select_device(asked.device))
         settings, workload = resolve(asked, share)
         with torch_state(settings, share.device, settings.seed, PRECISIONS[settings.precision].tf32):
             settings, model = prepare_model(asked, settings, workload, share, result)
-            train(model, workload, settings, share, result, file)
+            train(model, workload, settings, share, result, file, turns)
     except BenchError:
         raise
     except Exception as error:
@@ -69,6 +72,7 @@ def train(
     share: RankShare,
     result: ResultBuilder,
     file: ResultFile | None,
+    turns: Turns | None,
 ) -> None:
     with ExitStack() as cleanup:
         checkpoints = cleanup.enter_context(closing(Checkpoints(settings, result)))
@@ -78,6 +82,8 @@ def train(
         cleanup.callback(learner.close)
         recording.begin(learner, feed)
 
+        if turns:
+            turns.wait(BEFORE_WARM_UP)
         if is_warmed_up := settings.warmup_steps > 0 or settings.cuda_graph:
             with recording.timing_warm_up():
                 recording.note_arithmetic()
@@ -86,7 +92,7 @@ def train(
         recording.note_start(time_solo_steps(learner, feed.train) if can_work_alone else None)
         checkpoints.restore(learner, feed)
 
-        if not EpochLoop(learner, feed, settings, recording, checkpoints).run():
+        if not EpochLoop(learner, feed, settings, recording, checkpoints, turns).run():
             return
         if not is_warmed_up:  # earlier, counting would have been a warm-up
             recording.note_arithmetic()

@@ -50,20 +50,20 @@ def test_loose_files_are_grouped_into_repeats_and_the_first_is_the_baseline():
     runs = [*repeats(200, 202, 198, stock=False), *repeats(100, 101, 99, stock=True)]
     comparison = compare(*(runs[i] for i in (3, 0, 4, 1, 5, 2)))
     assert [(row["setting"], row["runs"]) for row in comparison.to_dicts()] == [("stock=true", 3), ("stock=false", 3)]
-    assert "stock=false runs at 2.00 times the speed of stock=true (95% interval" in comparison.verdict
+    assert "stock=false runs at 2.000 times the speed of stock=true (95% interval" in comparison.verdict
     assert "--stock" not in comparison.fastest_command
 
 
 def test_two_folders_stay_two_sides_even_with_one_setting():
     text = str(compare(folder_of("before", repeats(100, 103, 97)), folder_of("after", repeats(101, 99, 102))))
-    assert re.search(r"2 +after +3 .* no significant difference", text)
+    assert re.search(r"2 +after +3 .* cannot tell", text)
 
 
 def test_one_run_a_side_gives_no_interval():
     comparison = compare(result(100), result(300, stock=True))
     assert comparison.to_dicts()[1]["speed_up_low"] is None
     assert "no interval" in comparison.verdict
-    assert "no significant difference" not in str(comparison)
+    assert ("fastest" in str(comparison), comparison.winner) == (False, None)
 
 
 def test_a_copy_of_a_file_is_no_repeat():

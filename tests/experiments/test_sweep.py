@@ -1,11 +1,16 @@
+import itertools
 import shlex
 import shutil
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import made_up
+import numpy as np
 import pytest
 import torch
+from scipy import stats
 from small_models import hungry, tiny
 from support import ROOT
 from torch import nn
@@ -13,8 +18,10 @@ from torch import nn
 import ignite_bench
 from ignite_bench import CheckpointError, ConfigError, ResultFileError, load
 from ignite_bench.cli.main import main, parse
+from ignite_bench.experiments.sweeps import running
 from ignite_bench.experiments.sweeps.plan import Sweep
-from ignite_bench.experiments.trials import run_trial
+from ignite_bench.experiments.sweeps.repeats import Repeats
+from ignite_bench.experiments.trials import Trial, run_trial
 from ignite_bench.launch import run as launching
 
 SMALL = "--model=small_models:tiny --batch_size=8 --max_epochs=1 --device=cpu"
@@ -23,6 +30,7 @@ SMALL = "--model=small_models:tiny --batch_size=8 --max_epochs=1 --device=cpu"
 @pytest.fixture
 def in_this_process(monkeypatch):
     """For what does not depend on fresh processes, which take seconds to start."""
+    monkeypatch.setattr(Repeats, "_in_turns", lambda *_: [])
     launch = launching.launch_run
     monkeypatch.setattr(launching, "launch_run", lambda config, placement, *rest: launch(config, None, *rest))
 
@@ -41,6 +49,7 @@ def test_each_run_has_its_own_process_and_a_failed_one_keeps_its_row(tiny_cifar)
     failed, completed = comparison.to_dicts()
     assert (failed["status"], failed["samples_per_second"], completed["status"]) == ("out_of_memory", None, "completed")
     assert "Try --batch_size 4" in comparison.warnings[0]
+    assert "no_turns" not in str([result.notices for result in comparison.results])  # it does not fit alone either
     assert len({result.process_id for result in comparison.results}) == 2
     assert list(Path().iterdir()) == []
 
@@ -62,7 +71,7 @@ def test_the_same_command_continues_where_it_stopped(tiny_cifar, monkeypatch, ca
     assert all(after[name] == result for name, result in before.items() if result.status == "completed")
     assert ("Run 3/4" in printed.err, "Run 2/4" in printed.err, "ETA" in printed.err) == (True, False, True)
     assert printed.out == f"{ignite_bench.compare(folder)}\n"
-    assert parse(shlex.split(printed.out.splitlines()[-1])[3:]).config.lr in (0.1, 0.2)
+    assert parse(shlex.split(ignite_bench.compare(folder).fastest_command)[3:]).config.lr in (0.1, 0.2)
 
     monkeypatch.setattr(
         "ignite_bench.experiments.sweeps.folder.datetime", type("Later", (), {"now": lambda: _Tomorrow()})
@@ -126,6 +135,8 @@ def test_a_sweep_resumes_its_own_checkpoints_only_and_a_damaged_one_costs_no_res
         ("--num_workers 0,2", "--resident_data=false"),
         ("--lr 0.1,", "must be a number"),
         ("--lr 0.1,0.10", "Give each once"),
+        ("--within 2", "there is only one setting"),
+        ("--python nowhere,else", "--python nowhere is not a program"),
         ("--repeats 1001", "add --max_runs 1001"),
         ("--nnodes 2 --node_rank 0 --master_addr 127.0.0.1", "on one machine"),
     ],
@@ -208,10 +219,56 @@ def test_nccl_without_a_gpu_offers_the_same_sweep_on_gloo(flags, capsys):
     assert (set(offered.configs), offered.repeats) == (set(expected.configs), expected.repeats)
 
 
+@pytest.mark.usefixtures("in_this_process")
+def test_a_sweep_that_measured_nothing_says_so_under_quiet_and_does_not_pass_the_gate(tiny_cifar, capsys):
+    def sweep_and_gate(*flags):
+        assert main([*f"sweep {tiny_cifar} {SMALL} --repeats 2 --quiet --output new".split(), *flags]) == 0
+        return "nothing is measured" in capsys.readouterr().err, ignite_bench.compare(base, "new").check(99.9999999)
+
+    base = ignite_bench.sweep(tiny_cifar, model="small_models:tiny", batch_size=8, max_epochs=1, device="cpu")
+    for flags, is_stale in (([], False), ([], True), (["--overwrite"], False)):
+        is_said, check = sweep_and_gate(*flags)
+        assert (is_said, "measured nothing" in check.reasons[0]) == (is_stale, is_stale)
+        assert check.exit_code == 4 or not is_stale
+
+
+def made_up_speeds(monkeypatch, speeds, seconds=0.0):
+    """Repeats that take `seconds` on a simulated clock, and give the next of each setting's speeds."""
+    clock = [0.0]
+
+    def run(self, runs):
+        clock[0] += seconds
+        for each in runs:
+            fields = {"sweep": each.tag, "turns": {"id": str(each.tag["repeat"]), "others": []}}
+            self._trial_for(each).keep(made_up.result(next(speeds[each.tag["position"]]), fields=fields))
+
+    monkeypatch.setattr(Repeats, "run", run)
+    monkeypatch.setattr(running, "check_every_combination", lambda *_: [])
+    monkeypatch.setattr(running, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+
+def test_within_stops_at_the_first_repeat_whose_interval_is_narrow_enough(monkeypatch):
+    ratios = np.exp(np.random.default_rng(0).normal(0.1, 0.03, 100))
+    made_up_speeds(monkeypatch, [itertools.repeat(100), iter(100 * ratios)])
+    row = ignite_bench.sweep(lr=[1, 2], within=2, quiet=True).to_dicts()[1]
+    intervals = {n: stats.ttest_1samp(np.log(ratios[:n]), 0).confidence_interval(0.98) for n in range(3, 100)}
+    expected = next(n for n, (low, high) in intervals.items() if np.exp((high - low) / 2) <= 1.02)
+    assert row["runs"] == expected > 3
+    assert (row["speed_up_low"], row["speed_up_high"]) == pytest.approx(np.exp(intervals[expected]))
+
+
+def test_a_budget_starts_no_repeat_that_would_overrun_it_and_says_what_was_missed(monkeypatch, capsys):
+    made_up_speeds(monkeypatch, [itertools.repeat(100), itertools.cycle([80, 120])], seconds=10)
+    comparison = ignite_bench.sweep(lr=[1, 2], within=1, budget=55, quiet=True)
+    assert [row["runs"] for row in comparison.to_dicts()] == [5, 5]
+    assert "budget was spent" in capsys.readouterr().err
+    assert comparison.verdict.startswith("Cannot tell")
+
+
 def test_a_trial_is_stopped_at_its_deadline(tiny_cifar, monkeypatch):
     monkeypatch.setenv("AT_STEP_1", "time.sleep(10_000)")
     config = ignite_bench.RunConfig(dataset_path=tiny_cifar, model="small_models:scripted", batch_size=8, device="cpu")
-    result = run_trial(config, deadline=time.monotonic() + 1)
+    result = run_trial(Trial(config), deadline=time.monotonic() + 1)
     assert (result.status, result.error) == ("failed", "The run was stopped, as its time was up.")
 
 

@@ -16,7 +16,7 @@ import torch
 from small_models import hungry, scripted, tiny
 from support import is_alive, wait_until, write_photos
 
-from ignite_bench import BenchError, DataError, OutOfMemory, compare, load
+from ignite_bench import BenchError, DataError, OutOfMemory, RunError, compare, load
 from ignite_bench.common.errors import smaller_batch
 from ignite_bench.common.signals import ECHO_SECONDS
 from ignite_bench.launch.failures import Failure, blame
@@ -41,6 +41,7 @@ def family_of(process):
     ("sent", "flags"),
     [
         (signal.SIGINT, []),
+        pytest.param(signal.SIGHUP, [], marks=slow),
         pytest.param(signal.SIGTERM, WORKERS, marks=slow),
         pytest.param(signal.SIGINT, TWO_RANKS, marks=slow),
     ],
@@ -124,6 +125,42 @@ def test_a_run_whose_scaler_skips_many_steps_carries_a_warning(run):
     options = {"model": tiny, "precision": "amp-fp16", "emulate": True}
     assert any("skipped 5 of 5 steps" in warning for warning in run(loss_scale=1e20, **options).warnings)
     assert not any("skipped" in warning for warning in run(loss_scale=8, **options).warnings)
+
+
+def test_a_run_that_was_stopped_for_a_while_names_the_stall_and_its_cost(launch):
+    process = launch("--max_epochs=3", variables={"AT_STEP_8": "os.kill(os.getpid(), 19)"})
+    assert wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, seconds=200)
+    time.sleep(2)
+    process.send_signal(signal.SIGCONT)
+    printed, _ = process.communicate(timeout=200)
+    result = load("result.json")
+    [stall] = [each["figures"] for each in result.notices if each["code"] == "stall"]
+    assert 1.5 < stall["seconds"] < sum(result.step_seconds)
+    assert stall["rate_without"] == pytest.approx(120 / (sum(result.step_seconds) - stall["seconds"]))
+    assert "Stalls cost" in printed
+
+
+@pytest.mark.parametrize("delay", [0, pytest.param(0.5, marks=slow)])
+def test_a_killed_loader_worker_is_called_that(delay, run, monkeypatch):
+    kill = f"import multiprocessing; time.sleep({delay}); multiprocessing.active_children()[0].kill()"
+    monkeypatch.setenv("AT_STEP_3", kill)
+    with pytest.raises(RunError, match="A loader worker was killed by signal 9"):
+        run(model=scripted, resident_data=False, num_workers=1, max_epochs=9)
+
+
+@pytest.mark.parametrize("files", [5, pytest.param(8, marks=slow), pytest.param(14, marks=slow)])
+def test_a_low_limit_on_open_files_gets_the_remedy(files, launch):
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (files, files))
+    process = launch(*WORKERS, *TWO_RANKS, preexec_fn=limit)
+    _, errors = process.communicate(timeout=200)
+    assert (process.returncode in (1, 2), "ulimit -n" in errors, "Traceback" in errors) == (True, True, False), errors
+
+
+def test_a_trace_that_cannot_be_written_fails_the_command_but_not_the_result(launch):
+    process = launch("--trace=folder/trace.json", variables={"AT_STEP_3": "Path('folder').touch()"})
+    _, errors = process.communicate(timeout=200)
+    assert (process.returncode, load("result.json").status) == (1, "completed")
+    assert "The trace was not written" in errors
 
 
 def test_a_closed_output_does_not_cost_the_file(launch):

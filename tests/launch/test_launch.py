@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -206,6 +207,21 @@ def test_a_refusal_on_node_0_reaches_the_other_node(run):
         nodes = [threads.submit(run, node_rank=node, output="taken.json", **options) for node in (0, 1)]
     assert str(nodes[0].exception()).startswith("taken.json already exists")
     assert str(nodes[1].exception()).startswith("Rank 0 cannot start: taken.json already exists")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flag", "exit_code"), [("--timeout=20", 1), ("--timeout=600", 130)])
+def test_a_node_whose_link_is_cut_gives_up_and_hears_sigterm(flag, exit_code, start, sabotage):
+    sabotage("time.sleep(10_000)")
+    first, second = two_nodes(start, flag)
+    assert wait_until(Path("training").exists, seconds=200)
+    first.send_signal(signal.SIGSTOP)  # its store keeps the connection and never answers, as over a cut link
+    if exit_code == 130:
+        time.sleep(1)
+        second.terminate()
+    _, errors = second.communicate(timeout=120)
+    first.kill()
+    assert (second.returncode, "Lost contact with the node of rank 0" in errors) == (exit_code, exit_code == 1)
 
 
 def test_a_port_in_use_is_named(run):

@@ -10,6 +10,8 @@ from torch import nn
 from ignite_bench import attach, load
 from ignite_bench.machine import telemetry
 from ignite_bench.reports.summary import format_summary
+from ignite_bench.results.builder import ResultBuilder
+from ignite_bench.results.faults import without_shared_readings
 from ignite_bench.runner import loop
 
 pytestmark = pytest.mark.alone
@@ -118,6 +120,13 @@ def test_the_notebook_that_started_the_ranks_is_not_another_process(gpu, slow_ru
     monkeypatch.setenv(telemetry.SUPERVISORS_GPUS, "GPU-0,GPU-1")
     result = slow_run()
     assert (set(result.telemetry[0]["samples"]["other_processes"]), result.warnings) == ({0}, [])
+
+
+def test_runs_that_take_turns_are_not_told_that_they_share_the_gpu_and_get_no_energy(gpu, slow_run):
+    gpu["nvmlDeviceGetComputeRunningProcesses"] = lambda gpu: ["ours", "the other setting"]
+    report = without_shared_readings(slow_run().telemetry[0])
+    result = ResultBuilder(telemetry=[report]).build("completed")
+    assert (result.warnings, result.telemetry[0]["joules_per_image"]) == ([], None)
 
 
 def test_the_users_own_engine_gets_it_too(gpu, slow_run):

@@ -2,6 +2,7 @@ import csv
 import os
 import shlex
 import shutil
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -105,6 +106,14 @@ def test_bad_input_exits_2(line, message, capsys):
     assert main(line.split()) == 2
     assert message in capsys.readouterr().err
     assert Path("kept.md").read_text() == "mine"
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_comparison_that_cannot_be_printed_fails(monkeypatch, capsys):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert main(["compare", folder_of("runs", [result(1)])]) == 1
+    assert "Cannot write to standard output" in capsys.readouterr().err
 
 
 def test_frames_and_plots():

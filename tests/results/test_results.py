@@ -63,6 +63,24 @@ def test_a_run_does_not_read_its_own_file_back(run, monkeypatch):
     assert reads == []
 
 
+def test_the_steps_that_are_written_over_a_long_run_grow_with_it_and_not_with_its_square(run, monkeypatch):
+    written, save = [], ResultFile.save
+    monkeypatch.setattr(
+        ResultFile, "save", lambda file, result: written.append(len(result.epochs)) or save(file, result)
+    )
+    monkeypatch.setattr("ignite_bench.runner.recording.EPOCHS_ALWAYS_SAVED", 10)
+    run(model=tiny, max_epochs=200, epoch_length=1, output="result.json")
+    assert (written[:11], len(load("result.json").epochs)) == (list(range(11)), 200)
+    assert sum(written) < 25 * 200  # saving after each epoch would give 100 * 200
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(run):
+    with pytest.raises(ignite_bench.DataError, match="~data/set does not exist"):
+        run(dataset_path="~data/set")
+    run(model=tiny, output="~data/r.json", checkpoint_dir="~data/saved", trace="~data/t.json")
+    assert ignite_bench.report(load("~data/r.json"), "~data/r.json", output="~data/r.md").exists()
+
+
 def test_each_warning_is_a_notice_with_a_code_and_its_figures(run):
     run(model=tiny, precision="amp-fp16", emulate=True, loss_scale=1e20, warmup_steps=0, output="result.json")
     result = load("result.json")

@@ -13,6 +13,7 @@ from small_models import is_counting_flops, scripted, tiny
 from support import ROOT, write_cifar, write_photos
 
 from ignite_bench import CheckpointError, ConfigError, ResultFileError, load
+from ignite_bench.machine import environment
 
 RECIPE = {"momentum": 0.9, "lr_schedule": "cosine", "max_epochs": 3, "evaluate": "epoch", "phases": True}
 SAVED = {"checkpoint_dir": "saved", "resume": True}
@@ -154,6 +155,22 @@ def test_a_machine_with_other_cores_may_continue_with_a_warning(run):
         assert any("mix two machines" in warning for warning in run(model=tiny, max_epochs=2, **SAVED).warnings)
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "words"),
+    [
+        (environment, "usable_cores", 999, "cores 999 after it"),
+        (environment, "cpu_quota", 0.5, "cpu_quota 0.5 after it"),
+        (torch.backends.cpu, "get_cpu_capability", "OTHER", "cpu_instructions OTHER after it"),
+    ],
+)
+def test_other_cores_or_another_cpu_of_the_same_name_are_said_also_with_given_threads(
+    owner, name, value, words, run, monkeypatch
+):
+    run(model=tiny, threads=1, **SAVED)
+    monkeypatch.setattr(owner, name, lambda: value)
+    assert words in str(run(model=tiny, threads=1, max_epochs=2, **SAVED).warnings)
 
 
 def test_overwrite_removes_nothing_for_a_run_that_is_refused(run):

@@ -78,6 +78,16 @@ def test_verdicts(seconds, verdict, predicted_seconds, flag):
     assert found["next"].startswith(flag)
 
 
+@pytest.mark.parametrize(("loader_seconds", "matrix_rate"), [(1.5, 100), (0.1, 25)])
+def test_no_ceiling_is_below_what_was_measured(loader_seconds, matrix_rate):
+    times = {"run_seconds": 1, "loader_seconds": loader_seconds, "resident_seconds": 1, "solo_seconds": 1}
+    config = dict.fromkeys(("emulate", "backend", "stock"), True) | {"global_batch_size": 12, "sync_bn": False}
+    means = Means(cores=8, has_half_hardware=True, data_can_be_resident=True)
+    found = diagnose(Parts(**times, flops_per_step=50, matrix_flops_per_second=matrix_rate), config, means)
+    assert found["predicted_samples_per_second"] >= 12
+    assert found["matrix_flops_per_second"] >= found["achieved_flops_per_second"]
+
+
 def sleepy(num_classes):
     model = tiny(num_classes)
     model.register_forward_hook(lambda *_: time.sleep(0.05))

@@ -1,5 +1,6 @@
 """Class folders as people really have them."""
 
+import re
 import shutil
 import struct
 import unicodedata
@@ -254,6 +255,20 @@ def test_skip_corrupt_skips_and_counts(small, root, run):
     assert (result.dataset["skipped_images"], result.metrics["test"]["samples"]) == (2, 3)
     assert result.epochs[0]["samples"] == (9 if small else 12)
     assert "left out 2 images" in result.warnings[-1]
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_a_test_set_without_a_readable_image_has_no_accuracy(small, root, run, capsys):
+    if small:
+        shrink(root)
+    for file in root.glob("val/*/*.jpg"):
+        file.write_text("not an image")
+    result = run(
+        dataset_path=root, batch_size=4, image_size=32, num_workers=0, skip_corrupt=True, evaluate=None, quiet=False
+    )
+    assert result.metrics.get("test", {}).get("accuracy") is None
+    assert {"no_test_set", "nothing_evaluated"} & {each["code"] for each in result.notices}
+    assert not re.search(r"\bnan\b", "".join(capsys.readouterr()))
 
 
 def test_skip_corrupt_does_not_train_on_nothing(root, run):

@@ -20,8 +20,8 @@ def examine(config: RunConfig, deep: bool) -> int:
     reports = placement is None or placement.has_rank_0
 
     def show(sections: list[Section]) -> bool:
-        if reports:
-            console.show("".join(f"{section}\n\n" for section in sections)[:-1], sys.stdout)
+        if reports and not console.show("".join(f"{section}\n\n" for section in sections)[:-1], sys.stdout):
+            raise RunError("Cannot write to standard output. Check where it leads.")
         return any(section.faults for section in sections)
 
     exit_code = 0

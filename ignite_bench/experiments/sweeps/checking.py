@@ -1,16 +1,20 @@
 """Refusing a sweep before its first run if any of its combinations would be refused."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from ignite_bench.common.errors import BenchError, CheckpointError, ConfigError
+from ignite_bench.common.files import expanded
 from ignite_bench.experiments.sweeps.folder import result_path
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep, setting_words
-from ignite_bench.launch.placement import on_cpu_ranks, place
-from ignite_bench.launch.supervisor import check_can_supervise
+from ignite_bench.launch.control import Control
+from ignite_bench.launch.interpreters import Interpreter
+from ignite_bench.launch.placement import ONE_CHILD, on_cpu_ranks, place
+from ignite_bench.launch.supervisor import check_can_supervise, supervise
 from ignite_bench.machine.apex_install import check_apex
 from ignite_bench.machine.cores import RankShare, usable_cores
 from ignite_bench.machine.devices import select_device
@@ -25,17 +29,29 @@ from ignite_bench.workloads.choosing import fetch_workload, open_workload
 from ignite_bench.workloads.workload import Workload
 
 
-def check_every_combination(sweep: Sweep) -> list[Record]:
-    """Gives `describe_model` for each."""
+def check_every_combination(sweep: Sweep, interpreters: Mapping[str | None, Interpreter]) -> list[Record]:
+    """Each in its own environment. Gives `describe_model` for each."""
     check_can_supervise()
+    models = []
+    for python in dict.fromkeys(sweep.pythons):
+        check = partial(_check_in_this_process, sweep, python)
+        if python is None:
+            models += check()
+        else:
+            child = replace(ONE_CHILD, control=Control(interpreter=interpreters[python]))
+            models += supervise(check, RunConfig(), child)
+    return models
+
+
+def _check_in_this_process(sweep: Sweep, python: str | None, _: object = None) -> list[Record]:
     checker, models = _Checker(partial(sweep.command, on_cpu_ranks)), []
-    for config in sweep.configs:
+    for config, setting, its_python in zip(sweep.configs, sweep.settings, sweep.pythons, strict=True):
         try:
-            models.append(checker.check(config))
+            models += [checker.check(config)] if its_python == python else []
         except BenchError as error:
             if not sweep.swept:
                 raise
-            raise type(error)(f"With {setting_words(sweep.setting(config))}: {error}") from error
+            raise type(error)(f"With {setting_words(setting)}: {error}") from error
     return models
 
 
@@ -43,7 +59,7 @@ def check_checkpoints_are_own(pending: Iterable[PlannedRun], folder: Path) -> No
     """A run writes its result before its first checkpoint. Resuming another's would pass old timings off as new."""
     for run in pending:
         if run.config.checkpoint_dir and not run.config.overwrite and not result_path(run, folder).exists():
-            saved = Path(run.config.checkpoint_dir).expanduser()
+            saved = expanded(run.config.checkpoint_dir)
             if holds_checkpoint(saved):
                 raise CheckpointError(
                     f"{saved} holds a checkpoint of a run that is not in {folder}. "

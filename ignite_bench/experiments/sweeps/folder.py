@@ -1,13 +1,14 @@
 """A sweep's folder. It holds only results, each of which says where in the sweep it belongs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from ignite_bench.common.errors import ResultFileError
 from ignite_bench.common.files import check_writable
-from ignite_bench.comparison.sides import CUT_SHORT
+from ignite_bench.comparison.sides import CUT_SHORT, NOTHING_NEW
 from ignite_bench.comparison.sources import results_in_folder
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep
 from ignite_bench.results.records import Record
@@ -52,6 +53,17 @@ def with_model_identity(sweep: Sweep, models: Sequence[Record], folder: Path | N
     if by_name and all(getattr(run, name) in (None, value) for run, model in by_name for name, value in model.items()):
         return sweep
     return replace(sweep, model_fingerprints=[model["model_fingerprint"] for model in models])
+
+
+def note_whether_it_measures(folder: Path, measures: bool) -> None:
+    """So that a gate does not take the results of an earlier command for new ones."""
+    with suppress(OSError):
+        if measures:
+            (folder / NOTHING_NEW).unlink(missing_ok=True)
+        else:
+            (folder / NOTHING_NEW).write_text(
+                "The last sweep into this folder found it complete, and measured nothing.\n"
+            )
 
 
 def result_path(run: PlannedRun, folder: Path) -> Path:

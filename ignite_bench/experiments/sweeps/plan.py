@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,24 @@ from ignite_bench.experiments.trials import in_turn
 from ignite_bench.options.callables import bound_arguments, python_name
 from ignite_bench.options.command_line import as_typed, command_line
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with, without
-from ignite_bench.options.kinds import Integer
+from ignite_bench.options.kinds import Integer, Number, Switch, Text
 from ignite_bench.options.option import Option, Trait, find_option, parse_option
 from ignite_bench.results.records import Record, SweepPlace
 
 DEFAULT_REPEATS = 3
+DEFAULT_BUDGET = 600
 USUAL_MOST_RUNS = 1000
 OWN_OPTIONS = {
     "repeats": Option(Integer(1), f"Runs of each combination. Default: {DEFAULT_REPEATS}."),
+    "turns": Option(Switch(), "Keep a repeat's runs alive together, and alternate between them. Default: on."),
+    "within": Option(
+        Number(zero_allowed=False, below=100), "Go on repeating until each speed-up is known to X percent."
+    ),
+    "budget": Option(
+        Number(zero_allowed=False),
+        f"Start no repeat that would end after X seconds. Default: {DEFAULT_BUDGET} with --within.",
+    ),
+    "python": Option(Text("PATH"), "Environments or interpreters to race, such as old/,new/. Default: this one."),
     "max_runs": Option(Integer(1), f"Allow a sweep of this many runs. Default: {USUAL_MOST_RUNS}."),
 }
 
@@ -33,6 +44,11 @@ class PlannedRun:
     config: RunConfig
     name: str  # of its file
     tag: SweepPlace  # stored in its result
+    python: str | None
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.tag["position"], self.tag["repeat"]
 
     @property
     def label(self) -> str:
@@ -43,24 +59,42 @@ class PlannedRun:
 class Sweep:
     configs: list[RunConfig]  # one for each combination
     swept: list[str]
-    repeats: int
+    pythons: list[str | None]  # one for each combination
+    repeats: int  # the fewest, if it has a budget
+    most_repeats: int
+    turns: bool
+    within: float | None
+    budget: float | None
     model_fingerprints: Sequence[str | None] = ()  # of the combinations, where a model comes from Python
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Sweep":
         """A value is one setting, a list of them, or text with commas."""
         given = {name: value for name, value in options.items() if value is not None}
-        repeats, most = (
-            parse_option(name, OWN_OPTIONS[name], given.pop(name, default))
-            for name, default in (("repeats", DEFAULT_REPEATS), ("max_runs", USUAL_MOST_RUNS))
-        )
+        pythons = _pythons(given.pop("python", None))
+        own = {name: parse_option(name, OWN_OPTIONS[name], given.pop(name)) for name in OWN_OPTIONS if name in given}
+        repeats, most = own.get("repeats", DEFAULT_REPEATS), own.get("max_runs", USUAL_MOST_RUNS)
         axes = {name: _values(name, value) for name, value in given.items()}
-        if (runs := repeats * math.prod(map(len, axes.values()))) > most:
+        if (runs := repeats * len(pythons) * math.prod(map(len, axes.values()))) > most:
             raise ConfigError(
                 f"That is {runs:,} runs, over the limit of {most:,}. If you mean it, add --max_runs {runs}."
             )
         configs = [RunConfig.from_options(dict(zip(axes, values, strict=True))) for values in product(*axes.values())]
-        return cls(configs=configs, swept=[name for name, values in axes.items() if len(values) > 1], repeats=repeats)
+        if "within" in own and len(configs) * len(pythons) == 1:
+            raise ConfigError(
+                "--within narrows a speed-up, and there is only one setting. Give two, as in --precision fp32,amp."
+            )
+        budget = own.get("budget", DEFAULT_BUDGET if "within" in own else None)
+        return cls(
+            configs=configs * len(pythons),
+            swept=["python"] * (len(pythons) > 1) + [name for name, values in axes.items() if len(values) > 1],
+            pythons=[python for python in pythons for _ in configs],
+            repeats=repeats,
+            most_repeats=most // (len(configs) * len(pythons)) if budget else repeats,
+            turns=own.get("turns", True),
+            within=own.get("within"),
+            budget=budget,
+        )
 
     @property
     def shared(self) -> RunConfig:
@@ -74,6 +108,8 @@ class Sweep:
             without(Trait.OUTPUT, options) | {name: options[name] for name in self.swept if name in options}
             for options in map(RunConfig.given_options, self.configs)
         ]
+        if any(self.pythons):
+            given += self.pythons
         if self.model_fingerprints:
             given += [*self.model_fingerprints, *(bound_arguments(config.model) for config in self.configs)]
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]
@@ -83,22 +119,45 @@ class Sweep:
         changed = [change(config) for config in self.configs]
         names = dict.fromkeys(name for config in changed for name in config.given_options())
         lists = {name: ",".join(dict.fromkeys(as_typed(c.to_dict()[name]) for c in changed)) for name in names}
+        own = {
+            "within": self.within,
+            "budget": self.budget,
+            "python": ",".join(dict.fromkeys(filter(None, self.pythons))),
+        }
+        lists |= {name: str(value) for name, value in own.items() if value} | ({} if self.turns else {"turns": "false"})
         return command_line(lists | ({"repeats": self.repeats} if self.repeats != DEFAULT_REPEATS else {}), "sweep")
 
-    def setting(self, config: RunConfig) -> Record:
-        values = config.to_dict() | {"model": _model_label(config.model, [other.model for other in self.configs])}
-        return {name: values[name] for name in self.swept}
+    @cached_property
+    def settings(self) -> list[Record]:
+        """What sets each combination apart."""
+        models = list({id(config.model): config.model for config in self.configs}.values())
+        values = (
+            config.to_dict() | {"model": _model_label(config.model, models), "python": python}
+            for config, python in zip(self.configs, self.pythons, strict=True)
+        )
+        return [{name: each[name] for name in self.swept} for each in values]
 
-    def runs(self) -> Iterator[PlannedRun]:
-        identity, digits, settings = self.id, len(str(len(self.configs))), list(map(self.setting, self.configs))
-        for repeat, (position, config) in in_turn(enumerate(self.configs), self.repeats):
-            words = re.sub(r"[^A-Za-z0-9_.=-]+", "-", setting_words(settings[position], "-"))[:100]
+    def runs(self, repeats: int | None = None) -> Iterator[PlannedRun]:
+        identity, digits = self.id, len(str(len(self.configs)))
+        for repeat, (position, config) in in_turn(enumerate(self.configs), repeats or self.repeats):
+            words = re.sub(r"[^A-Za-z0-9_.=-]+", "-", setting_words(self.settings[position], "-"))[:100]
             name = "-".join(filter(None, (f"{position + 1:0{digits}}", words.strip("-"), f"repeat{repeat + 1}")))
             seed: Any = config.chosen_recipe.defaults["seed"] if config.seed is None else config.seed
             tag = SweepPlace(
-                id=identity, position=position, repeat=repeat, repeats=self.repeats, setting=settings[position]
+                id=identity, position=position, repeat=repeat, repeats=self.repeats, setting=self.settings[position]
             )
-            yield PlannedRun(replace(config, seed=seed + repeat, **_own_paths(config, name)), name, tag)
+            if self.budget:  # it may end after any repeat, so none is missing
+                tag |= {"repeats": 1, "sequential": self.within is not None}
+            config = replace(config, seed=seed + repeat, **_own_paths(config, name))
+            yield PlannedRun(config, name, tag, self.pythons[position])
+
+
+def _pythons(value: Any) -> list[str | None]:
+    given = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    pythons = [None if each is None else parse_option("python", OWN_OPTIONS["python"], each).strip() for each in given]
+    if not pythons or len(set(pythons)) < len(pythons):
+        raise ConfigError("--python needs each environment once. --repeats runs it several times.")
+    return pythons
 
 
 def _model_label(model: object, all_models: Sequence[object]) -> object:

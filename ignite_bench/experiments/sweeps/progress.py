@@ -9,38 +9,66 @@ from statistics import fmean
 from ignite_bench.common import units
 from ignite_bench.common.console import show
 from ignite_bench.common.text import printable
-from ignite_bench.experiments.sweeps.plan import PlannedRun
+from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep
 from ignite_bench.results.labels import caveats_of
 from ignite_bench.results.result import RunResult
 
 
 class SweepProgress:
-    def __init__(self, quiet: bool, total: int, pending: Sequence[PlannedRun]) -> None:
-        self._quiet, self._total, self._pending = quiet, total, list(pending)
+    def __init__(self, sweep: Sweep, done: int, pending: Sequence[PlannedRun]) -> None:
+        """`pending` are the runs that are planned from the start. A sweep with a budget may do fewer or more."""
+        self._quiet, self._is_open_ended = sweep.shared.quiet, sweep.budget is not None
+        self._done, self._total, self._pending = done, done + len(pending), list(pending)
         self._seconds: dict[int, list[float]] = {}  # by position, as settings take different times
 
     def say(self, text: str) -> None:
         if not self._quiet:
             show(printable(text), sys.stderr)
 
+    def warn(self, text: str) -> None:
+        """Also under --quiet."""
+        show(printable(f"Warning: {text}"), sys.stderr)
+
     def announce(self, folder: Path | None) -> None:
-        done, runs = self._total - len(self._pending), units.count(self._total, "run")
-        if not self._pending:
-            self.say(f"{folder} already holds all {runs}, so nothing is measured now. --overwrite measures again.")
-        else:
-            self.say(runs + (f", into {folder}" if folder else "") + (f"; {done} are already there" if done else ""))
+        runs = (
+            "Repeating until the budget is spent or the answer is there"
+            if self._is_open_ended
+            else units.count(self._total, "run")
+        )
+        self.say(
+            runs + (f", into {folder}" if folder else "") + (f"; {self._done} are already there" if self._done else "")
+        )
 
-    def start(self, run: PlannedRun) -> None:
+    def start(self, runs: Sequence[PlannedRun]) -> None:
         self._started = time.monotonic()
-        words = ", ".join(filter(None, (run.label, f"seed {run.config.seed}")))
-        self.say(f"Run {self._total - len(self._pending) + 1}/{self._total}: {words}")
+        numbers = f"Run {self._done + 1}" if len(runs) == 1 else f"Runs {self._done + 1}-{self._done + len(runs)}"
+        total = "" if self._is_open_ended else f"/{self._total}"
+        words = (
+            ", ".join(filter(None, (runs[0].label, f"seed {runs[0].config.seed}")))
+            if len(runs) == 1
+            else "taking turns"
+        )
+        self.say(f"{numbers}{total}: {words}")
 
-    def finish(self, result: RunResult) -> None:
-        self._seconds.setdefault(self._pending.pop(0).tag["position"], []).append(time.monotonic() - self._started)
+    def finish(self, runs: Sequence[PlannedRun], results: Sequence[RunResult]) -> None:
+        self._done, self._pending = self._done + len(runs), [run for run in self._pending if run not in runs]
+        for run in runs:
+            self._seconds.setdefault(run.tag["position"], []).append((time.monotonic() - self._started) / len(runs))
         means = {position: fmean(seconds) for position, seconds in self._seconds.items()}
         left = sum(means.get(run.tag["position"], fmean(means.values())) for run in self._pending)
-        if result.status == "completed":
-            text = units.rate(result.summary["samples_per_second"] or 0) + units.bracketed(caveats_of(result))
-        else:
-            text = f"{result.status}: {str(result.error).splitlines()[0].rstrip('.')}"
-        self.say(f"  {text}" + (f"; ETA {units.rough_duration(left)}" if self._pending else ""))
+        lines = [
+            f"  {run.label + ': ' if len(runs) > 1 else ''}{_outcome(result)}"
+            for run, result in zip(runs, results, strict=True)
+        ]
+        if left and not self._is_open_ended:
+            lines[-1] += f"; ETA {units.rough_duration(left)}"
+        for line in lines:
+            self.say(line)
+
+
+def _outcome(result: RunResult) -> str:
+    if result.status == "completed":
+        return units.rate(result.summary["samples_per_second"] or 0) + units.bracketed(caveats_of(result))
+    if result.status == "out_of_memory":  # the batch that its error suggests may be one that has just failed
+        return result.status
+    return f"{result.status}: {str(result.error).splitlines()[0].rstrip('.')}"

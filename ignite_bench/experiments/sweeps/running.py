@@ -1,50 +1,83 @@
 """Carrying out a sweep."""
 
+import math
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 
 from ignite_bench.common import units
 from ignite_bench.common.console import show
 from ignite_bench.common.errors import RunError
+from ignite_bench.common.files import expanded
 from ignite_bench.common.signals import StopSignals
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments.sweeps.checking import check_checkpoints_are_own, check_every_combination
-from ignite_bench.experiments.sweeps.folder import Finished, clear, finished_runs, result_path, with_model_identity
+from ignite_bench.experiments.sweeps.folder import (
+    Finished,
+    clear,
+    finished_runs,
+    note_whether_it_measures,
+    result_path,
+    with_model_identity,
+)
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep
 from ignite_bench.experiments.sweeps.progress import SweepProgress
-from ignite_bench.experiments.trials import run_trial
+from ignite_bench.experiments.sweeps.repeats import Repeats
+from ignite_bench.experiments.trials import Trial
+from ignite_bench.launch.interpreters import Interpreter, other_interpreter
 from ignite_bench.launch.start import check_other_outputs
 from ignite_bench.options.config import RunConfig
+
+Interpreters = dict[str | None, Interpreter]
+
+FEWEST_SEQUENTIAL_REPEATS = 3  # intervals.SEQUENTIAL_LEVEL is calibrated for it
 
 
 def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison:
     """Where it is stopped, the rows so far are printed before the error is raised."""
-    folder = folder or (Path(sweep.shared.output).expanduser() if sweep.shared.output else None)
-    if is_checked := any(callable(config.model) for config in sweep.configs):
-        sweep = with_model_identity(sweep, check_every_combination(sweep), folder)
-    finished = finished_runs(sweep, folder) if folder else {}
-    runs = list(sweep.runs())
-    pending = [run for run in runs if (run.tag["position"], run.tag["repeat"]) not in finished]
-    if folder:
-        check_checkpoints_are_own(pending, folder)
-    progress = SweepProgress(sweep.shared.quiet, len(runs), pending)
-    with StopSignals().caught():
-        if pending and not is_checked:
+    folder = folder or (expanded(sweep.shared.output) if sweep.shared.output else None)
+    has_callables, deadline = (
+        any(callable(c.model) for c in sweep.configs),
+        time.monotonic() + (sweep.budget or math.inf),
+    )
+    with StopSignals().caught(), ExitStack() as cleanup:
+        names = dict.fromkeys(filter(None, sweep.pythons))
+        interpreters: Interpreters = {
+            name: cleanup.enter_context(other_interpreter(name, has_callables)) for name in names
+        }
+        if has_callables:
+            sweep = with_model_identity(sweep, check_every_combination(sweep, interpreters), folder)
+        finished = finished_runs(sweep, folder) if folder else {}
+        pending = [run for run in sweep.runs() if run.place not in finished]
+        progress = SweepProgress(sweep, len(finished), pending)
+        rounds = _rounds(sweep, finished, deadline, progress)
+        if (first := next(rounds, None)) is None:
+            progress.warn(
+                f"{folder} already holds the whole sweep, so nothing is measured now. --overwrite measures again."
+            )
+            note_whether_it_measures(Path(folder or ""), False)
+            return _compare(finished)
+        if folder:
+            check_checkpoints_are_own(pending, folder)
+        if not has_callables:
             progress.say(f"Checking {units.count(len(sweep.configs), 'combination')}")
-            check_every_combination(sweep)
-        if pending:
-            check_other_outputs(_with_files(pending[0], folder))
-        if folder and sweep.shared.overwrite:
-            clear(folder)
+            check_every_combination(sweep, interpreters)
+        check_other_outputs(_with_files(first[0], folder))
+        if folder:
+            if sweep.shared.overwrite:
+                clear(folder)
+            note_whether_it_measures(folder, True)
         progress.announce(folder)
+        repeats = Repeats(sweep.turns, partial(_trial, folder, interpreters, finished), progress)
         try:
-            for run in pending:
-                progress.start(run)
-                keep = partial(finished.__setitem__, (run.tag["position"], run.tag["repeat"]))
-                progress.finish(run_trial(_with_files(run, folder), run.config.given_options(), run.tag, keep=keep))
+            for runs in chain([first], rounds):
+                repeats.run(runs)
         except (KeyboardInterrupt, RunError):
             if finished:
                 show(str(_compare(finished)), sys.stdout)
@@ -53,6 +86,33 @@ def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison:
                 progress.say(f"The same command{exception} continues the sweep in {folder}.")
             raise
     return _compare(finished)
+
+
+def _rounds(sweep: Sweep, finished: Finished, deadline: float, progress: SweepProgress) -> Iterator[list[PlannedRun]]:
+    """The runs of each repeat that are still to be done. With --within, it looks at `finished` before each."""
+    last_seconds = 0.0
+    for repeat, planned in groupby(sweep.runs(sweep.most_repeats), key=lambda run: run.tag["repeat"]):
+        if not (runs := [run for run in planned if run.place not in finished]):
+            continue
+        if sweep.within and repeat >= max(sweep.repeats, FEWEST_SEQUENTIAL_REPEATS):
+            widths = [row.speed_up.half_width for row in _compare(finished).rows if row.speed_up]
+            if 100 * max(widths, default=0) <= sweep.within:
+                return
+        if last_seconds and time.monotonic() + last_seconds > deadline:
+            if sweep.within:
+                progress.warn(
+                    f"The budget was spent before each speed-up was known to {sweep.within:g}%. Raise --budget."
+                )
+            return
+        started = time.monotonic()
+        yield runs
+        last_seconds = time.monotonic() - started
+
+
+def _trial(folder: Path | None, interpreters: Interpreters, finished: Finished, run: PlannedRun) -> Trial:
+    keep = partial(finished.__setitem__, run.place)
+    given, interpreter = run.config.given_options(), interpreters.get(run.python)
+    return Trial(_with_files(run, folder), run.label, given, run.tag, interpreter, keep)
 
 
 def _with_files(run: PlannedRun, folder: Path | None) -> RunConfig:

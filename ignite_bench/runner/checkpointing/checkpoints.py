@@ -1,7 +1,6 @@
 """What a run saves, and when. An epoch counts as saved once every rank's file for it is on the disk."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import ignite.distributed as idist
@@ -9,6 +8,7 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 
 from ignite_bench.common.errors import CheckpointError
+from ignite_bench.common.files import expanded
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.machine.torch_state import RandomState
 from ignite_bench.options.config import options_with
@@ -36,7 +36,7 @@ class Checkpoints:
         self._saved_epoch: int | None = None
         if options.checkpoint_dir is None:
             return
-        self._folder = Folder(Path(options.checkpoint_dir).expanduser(), idist.get_rank())
+        self._folder = Folder(expanded(options.checkpoint_dir), idist.get_rank())
         try:
             self._folder.claim()
             self._take_stock(self._folder)

@@ -43,7 +43,11 @@ def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
 
 def moved_notices(earlier: RunResult, now: RunResult, epoch: int) -> list[Notice]:
     before, after = _machine(earlier), _machine(now)
-    return [notice("two_machines", before=before, after=after, epoch=epoch)] if before != after else []
+    changed = [name for name in before if before[name] != after[name]]  # an earlier release recorded less
+    if not changed:
+        return []
+    was, became = (", ".join(f"{name} {as_typed(facts[name])}" for name in changed) for facts in (before, after))
+    return [notice("two_machines", before=was, after=became, epoch=epoch)]
 
 
 def binding(options: Mapping[str, Any]) -> Record:
@@ -61,7 +65,10 @@ def _data(run: RunResult) -> str:
     return "{name} with {train_samples:,} training images and the fingerprint {fingerprint}".format(**run.dataset)
 
 
-def _machine(run: RunResult) -> str:
-    driver = f", driver {run.environment['driver']}" if run.environment["driver"] else ""
-    use = f"{run.config['threads']} threads, {run.config['num_workers']} workers"
-    return f"{hardware_words(run.environment)} (torch {run.environment['versions']['torch']}{driver}, {use})"
+def _machine(run: RunResult) -> Record:
+    told = ("driver", "cpu", "cpu_instructions", "cores", "cpu_quota")
+    facts: Record = {name: value for name, value in run.environment.items() if name in told}
+    if half_types := [device["half_types"] for device in run.environment["devices"] if "half_types" in device]:
+        facts["half-precision hardware"] = " and ".join(half_types[0]) or "none"
+    facts |= {"hardware": hardware_words(run.environment), "torch": run.environment["versions"]["torch"]}
+    return facts | {name: run.config[name] for name in options_with(Trait.FOLLOWS_MACHINE)}

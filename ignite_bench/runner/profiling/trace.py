@@ -14,7 +14,7 @@ from ignite.engine import Events
 from torch.profiler import ProfilerActivity, profile, schedule
 
 from ignite_bench.common.errors import ResultFileError
-from ignite_bench.common.files import write_atomically
+from ignite_bench.common.files import expanded, write_atomically
 from ignite_bench.handlers.clock import clock_for
 from ignite_bench.handlers.ranks import barrier
 from ignite_bench.options.declarations import OutputOptions
@@ -30,7 +30,7 @@ HEAD_BYTES = 2**20  # a trace's metadata comes before its events
 
 def may_replace_trace(options: OutputOptions[Any]) -> bool:
     """A requeued job may replace the trace that it wrote itself, and no other file."""
-    path = Path(str(options.trace)).expanduser()
+    path = expanded(str(options.trace))
     with suppress(OSError, EOFError, zlib.error):
         if options.resume and not options.overwrite and path.is_file():
             with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
@@ -59,7 +59,7 @@ def write_trace(learner: Learner, loader: Batches, options: OutputOptions[Any]) 
             profiler.preset_metadata_json("ignite_bench_job", f'"{_owner(options)}"')
         engine.run(loader, epoch_length=steps)
     barrier()
-    path = Path(str(options.trace)).expanduser()
+    path = expanded(str(options.trace))
     try:
         with tempfile.TemporaryDirectory() as scratch:
             profiler.export_chrome_trace(f"{scratch}/trace.json")
@@ -73,4 +73,4 @@ def write_trace(learner: Learner, loader: Batches, options: OutputOptions[Any]) 
 
 def _owner(options: OutputOptions[Any]) -> str:
     """A job is known by its checkpoint folder. Traces are passed around, so they do not hold the path itself."""
-    return hashlib.sha256(os.fsencode(Path(str(options.checkpoint_dir)).expanduser().resolve())).hexdigest()
+    return hashlib.sha256(os.fsencode(expanded(str(options.checkpoint_dir)).resolve())).hexdigest()

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ignite_bench.common.errors import DataError
+from ignite_bench.common.files import expanded
 from ignite_bench.options.config import RunConfig
 from ignite_bench.workloads.vision.datasets.cifar import CIFARS
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, NoiseSplit
@@ -23,13 +24,13 @@ def open_dataset(config: RunConfig, device: torch.device) -> Dataset:
     if config.dataset_path is None:
         return _generate(config, device)
     with _as_data_error(path := Path(config.dataset_path)):
-        found = locate(path.expanduser(), config.dataset, needs_test=config.evaluate != "none")
+        found = locate(expanded(path), config.dataset, needs_test=config.evaluate != "none")
         return in_memory_if_small(found.read(), config.skip_corrupt)
 
 
 def download_if_missing(config: RunConfig) -> None:
     if config.dataset_path is not None:
-        path = Path(config.dataset_path).expanduser()
+        path = expanded(config.dataset_path)
         name = config.dataset or _cifar_named_by(path)
         with _as_data_error(path):
             if name in CIFARS and (not path.exists() or (path.is_dir() and not any(entries(path)))):

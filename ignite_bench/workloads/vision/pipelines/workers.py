@@ -4,6 +4,7 @@ Each request brings its own images and choices. So a large index is not copied i
 on which worker made it, and training and evaluation share one pool.
 """
 
+import multiprocessing.connection
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -133,16 +134,23 @@ class Workers:
                 answers = iter(self._loader)
             yield from answers
         except (RuntimeError, OSError, EOFError) as error:
-            if any(worker.exitcode == -signal.SIGKILL for worker in self._processes()):
-                if memory_kills() > self._memory_kills_before:
-                    raise OutOfMemory(
-                        "The system ran out of memory and killed a loader worker. Lower --num_workers or --batch_size."
-                    ) from error
-                raise RunError(
-                    "A loader worker was killed by signal 9. The system does that when memory runs out; "
-                    "if so, lower --num_workers or --batch_size."
-                ) from error
+            # A dying worker breaks its connection a moment before it has an exit code.
+            ended = multiprocessing.connection.wait([worker.sentinel for worker in self._processes()], CLOSING_SECONDS)
+            for worker in self._processes():
+                if worker.sentinel in ended:
+                    worker.join()
+                    if worker.exitcode < 0:
+                        raise self._killed(-worker.exitcode) from error
             raise
+
+    def _killed(self, number: int) -> RunError:
+        remedy = "lower --num_workers or --batch_size."
+        if number == signal.SIGKILL and memory_kills() > self._memory_kills_before:
+            return OutOfMemory(f"The system ran out of memory and killed a loader worker. {remedy.capitalize()}")
+        cause = f"A loader worker was killed by signal {number} ({signal.strsignal(number)})."
+        return RunError(
+            cause + f" The system does that when memory runs out; if so, {remedy}" * (number == signal.SIGKILL)
+        )
 
     def _processes(self) -> list[Any]:
         return getattr(self._loader._iterator, "_workers", [])

@@ -1,0 +1,142 @@
+"""Do turns cancel a shared machine's noise, and leave a quiet machine's figures alone? Run nothing else meanwhile.
+
+python benchmarks/turns.py PATH/cifar-10-batches-py PATH/imagenet/train --output benchmarks/results/turns.json
+"""
+
+import multiprocessing
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import fire
+import numpy as np
+import torchvision
+from input_pipeline import linked_many_times
+from scipy import stats
+from stored import store
+from torch import nn
+from trust import light_model
+
+import ignite_bench
+from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL, geometric_mean
+from ignite_bench.experiments.sweeps.running import FEWEST_SEQUENTIAL_REPEATS
+from ignite_bench.experiments.trials import in_turn
+
+WORK = {"batch_size": 64, "max_epochs": 1, "epoch_length": 30, "evaluate": "none", "device": "cpu", "quiet": True}
+NOISES = (0.005, 0.01, 0.015, 0.02, 0.03, 0.05)
+PLANTED = 0.05
+
+
+def false_alarms(noise: float, level: float, simulations: int = 100_000, within: float = 0.02, most: int = 80) -> float:
+    """How often a sweep of equal settings that stops as --within does ends with an interval that leaves out 1."""
+    logs, counts = np.random.default_rng(0).normal(0, noise, (simulations, most)), np.arange(1, most + 1)
+    means = logs.cumsum(1) / counts
+    variances = (np.square(logs).cumsum(1) - counts * means**2).clip(0) / (counts - 1).clip(1)
+    margins = stats.t.ppf((1 + level) / 2, (counts - 1).clip(1)) * np.sqrt(variances / counts)
+    stops = (counts >= FEWEST_SEQUENTIAL_REPEATS) & ((np.expm1(margins) <= within) | (counts == most))
+    last = np.arange(simulations), stops.argmax(1)
+    return float(np.mean(np.abs(means[last]) > margins[last]))
+
+
+def _bursts(seed: int) -> None:
+    draws, memory = random.Random(seed), np.ones(2**22)
+    while True:
+        end = time.monotonic() + draws.uniform(1, 5)
+        while time.monotonic() < end:
+            memory.sum()
+        time.sleep(draws.uniform(1, 5))
+
+
+@contextmanager
+def bursty_load() -> Iterator[None]:
+    """A neighbour that takes a core and memory bandwidth for 1 to 5 s, then rests as long."""
+    neighbour = multiprocessing.get_context("fork").Process(target=_bursts, args=(0,), daemon=True)
+    neighbour.start()
+    try:
+        yield
+    finally:
+        neighbour.kill()
+
+
+def resnet18(num_classes: int, slowdown: float) -> nn.Module:
+    """Before each step, it idles for that share of the previous step's forward and backward pass."""
+    model, times = torchvision.models.resnet18(num_classes=num_classes), {"start": 0.0, "took": 0.0}
+
+    def before(*_: object) -> None:
+        end = time.perf_counter() + slowdown * times["took"]
+        while time.perf_counter() < end:
+            pass
+        times["start"] = time.perf_counter()
+
+    model.register_forward_pre_hook(before)
+    model.conv1.weight.register_hook(lambda _: times.update(took=time.perf_counter() - times["start"]))
+    return model
+
+
+def raced(path: str, **options: object) -> dict[str, object]:
+    start = time.monotonic()
+    comparison = ignite_bench.sweep(path, **WORK | options)
+    base, new = comparison.to_dicts()
+    print(f"{time.monotonic() - start:.0f} s, {new['runs']} repeats: {comparison.verdict}", flush=True)
+    speeds = [row.side.speeds for row in comparison.rows]
+    figures = {name: new[name] for name in ("speed_up", "speed_up_low", "speed_up_high", "outcome", "runs")}
+    return figures | {
+        "speeds": speeds,
+        "step_seconds": WORK["batch_size"] / base["samples_per_second"],
+        "seconds": time.monotonic() - start,
+    }
+
+
+def against_itself(cifar: str, sweeps: int) -> dict[str, list[object]]:
+    """Two learning rates cost the same."""
+    found: dict[str, list[object]] = {"turns": [], "no turns": []}
+    with bursty_load():
+        for _, way in in_turn(found, sweeps):
+            found[way].append(raced(cifar, model="resnet18", lr=[0.01, 0.011], repeats=2, turns=way == "turns"))
+    return found
+
+
+def planted(cifar: str, sweeps: int) -> list[object]:
+    models = [partial(resnet18, slowdown=slowdown) for slowdown in (0, PLANTED)]
+    with bursty_load():
+        return [raced(cifar, model=models, within=2, budget=120) for _ in range(sweeps)]
+
+
+def quiet(cifar: str, photos: str, rounds: int) -> dict[str, dict[str, list[float]]]:
+    """Each workload's rate in a repeat with turns and in one without."""
+    with tempfile.TemporaryDirectory() as scratch:
+        many_photos = str(linked_many_times(Path(photos), Path(scratch)))
+        workloads = {
+            "compute-bound": (cifar, {"model": "resnet18"}),
+            "input-bound": (many_photos, {"model": light_model, "batch_size": 32, "num_workers": 1, "threads": 1}),
+        }
+        found = {name: {"turns": [], "no turns": []} for name in workloads}
+        for (name, (path, options)), (_, way) in product(workloads.items(), in_turn(("turns", "no turns"), rounds)):
+            figures = raced(path, lr=[0.01, 0.011], repeats=1, turns=way == "turns", **options)
+            found[name][way].append(geometric_mean([speed for [speed] in figures["speeds"]]).value)
+    return found
+
+
+def main(cifar: str, photos: str, output: str | None = None, sweeps: int = 10, rounds: int = 4) -> None:
+    figures: dict[str, object] = {
+        "false_alarms": [
+            [noise, *(false_alarms(noise, level) for level in (LEVEL, SEQUENTIAL_LEVEL))] for noise in NOISES
+        ]
+    }
+    parts = {
+        "against_itself": partial(against_itself, str(cifar), sweeps),
+        "planted": partial(planted, str(cifar), sweeps),
+        "quiet": partial(quiet, str(cifar), str(photos), rounds),
+    }
+    for name, measure in parts.items():
+        figures[name] = measure()
+        store(output, figures, on_cpu=True)
+
+
+if __name__ == "__main__":
+    fire.Fire(main)

@@ -1,0 +1,160 @@
+"""Settings that take turns, in real processes."""
+
+import itertools
+import os
+import signal
+import site
+import subprocess
+import sys
+import time
+import venv
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from small_models import tiny
+from support import ROOT, is_alive, wait_until, write_photos
+
+import ignite_bench
+from ignite_bench import ConfigError, DeviceError, load
+from ignite_bench.experiments import turns
+
+SMALL = {"batch_size": 8, "max_epochs": 1, "device": "cpu", "threads": 1, "repeats": 1, "quiet": True}
+
+
+def watchful(num_classes, name):
+    """Each step takes 0.15 s, and notes how many processes of the other settings are awake, workers included."""
+    model = tiny(num_classes)
+
+    def note(*_):
+        if model.training and torch.is_grad_enabled():
+            time.sleep(0.15)
+            others = {int(path.stem) for path in Path().glob("*.rank") if path.read_text() != name}
+            awake = 0
+            for process in psutil.process_iter():
+                with suppress(psutil.Error, ProcessLookupError):
+                    is_theirs = os.getpgid(process.pid) in others
+                    awake += is_theirs and process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+            with Path("steps").open("a") as file:
+                file.write(f"{name} {awake}\n")
+
+    if "RANK" in os.environ:
+        Path(f"{os.getpid()}.rank").write_text(name)
+    model.register_forward_hook(note)
+    return model
+
+
+def steps_taken():
+    lines = [line.split() for line in Path("steps").read_text().splitlines()]
+    assert {awake for _, awake in lines} == {"0"}
+    return "".join(name for name, _ in lines)
+
+
+def test_three_settings_alternate_with_the_others_stopped_and_learn_what_they_do_alone(tiny_cifar, run):
+    options = SMALL | {"max_epochs": 2, "warmup_steps": 1, "evaluate": "epoch", "momentum": 0.9}
+    models = [partial(watchful, name=name) for name in "ABC"]
+    comparison = ignite_bench.sweep(tiny_cifar, model=models, output="out", **options)
+    assert steps_taken()[6:] == "CBAABC" * 5  # after each one's pass for MFU and its warm-up
+    del options["repeats"]
+    alone = run(model=tiny, **options)
+    for result in comparison.results:
+        assert (result.step_losses, result.metrics) == (alone.step_losses, alone.metrics)
+        assert len(result.turns["others"]) == 2
+    assert len({result.turns["id"] for result in comparison.results}) == 1
+    assert [row["took_turns"] for row in ignite_bench.compare("out").to_dicts()] == [True] * 3
+
+
+@pytest.mark.slow
+def test_several_ranks_and_their_workers_wait_together(tiny_cifar):
+    models = [partial(watchful, name=name) for name in "AB"]
+    options = SMALL | {"backend": "gloo", "batch_size": 4, "resident_data": False, "num_workers": 1}
+    results = ignite_bench.sweep(tiny_cifar, model=models, **options).results
+    assert [(result.status, result.world_size) for result in results] == [("completed", 2)] * 2
+    assert len(list(itertools.groupby(steps_taken()))) >= 2 + 5
+
+
+@pytest.mark.slow
+def test_a_waiting_side_prefetches_nothing(monkeypatch):
+    """Each image costs its worker 20 ms of computing, so a batch cannot come sooner than 160 ms after the last."""
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import time, PIL.Image\n"
+        "def crop(*args, crop=PIL.Image.Image.crop):\n"
+        "    end = time.thread_time() + 0.02\n"
+        "    while time.thread_time() < end: pass\n"
+        "    return crop(*args)\n"
+        "PIL.Image.Image.crop = crop\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    photos = write_photos(Path("photos"), per_class=48)
+    results = ignite_bench.sweep(photos, model=tiny, image_size=32, num_workers=1, lr=[0.1, 0.2], **SMALL).results
+    assert [result.summary["samples_per_second"] < 1.05 / 0.02 for result in results if result.turns] == [True] * 2
+
+
+@pytest.mark.parametrize("when", ["beforehand", "midway"])
+def test_settings_that_do_not_fit_together_run_one_after_the_other_and_say_so(when, tiny_cifar, monkeypatch, capsys):
+    is_short = (lambda: True) if when == "beforehand" else Path("there").exists
+    monkeypatch.setenv("AT_STEP_3", "if not Path('there').exists(): Path('there').touch(); time.sleep(2)")
+    monkeypatch.setattr(turns, "available_memory", lambda: 0 if is_short() else 2**40)
+    comparison = ignite_bench.sweep(tiny_cifar, model="small_models:scripted", lr=[0.1, 0.2], output="out", **SMALL)
+    assert [(result.status, result.turns) for result in map(load, Path("out").iterdir())] == [("completed", None)] * 2
+    for said in (capsys.readouterr().err, str(comparison.warnings)):
+        assert "did not take turns, as they do not fit in memory together" in said
+
+
+def test_only_linux_can_pause(monkeypatch):
+    monkeypatch.setattr(turns, "platform", SimpleNamespace(system=lambda: "Darwin"))
+    assert "needs Linux" in turns.obstacle_to_turns([])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, "interrupted"), (signal.SIGKILL, "running")])
+def test_no_stopped_run_outlives_the_sweep(sent, status, tiny_cifar):
+    line = [sys.executable, "-m", "ignite_bench", "sweep", tiny_cifar, "--model=small_models:scripted", "--lr=0.1,0.2"]
+    variables = {"PYTHONPATH": str(ROOT / "tests"), "AT_STEP_4": "Path('there').touch(); time.sleep(10_000)"}
+    with subprocess.Popen([*line, "--batch_size=8", "--output=out"], env=os.environ | variables) as sweep:
+        assert wait_until(Path("there").exists, seconds=200)
+        family = psutil.Process(sweep.pid).children(recursive=True)
+        assert psutil.STATUS_STOPPED in [each.status() for each in family]
+        sweep.send_signal(sent)
+    assert wait_until(lambda: not any(is_alive(each.pid) for each in family), seconds=20)
+    assert [load(path).status for path in Path("out").iterdir()] == [status] * 2
+
+
+def environment(name, width=None):
+    """With `width`, it borrows this one's libraries and has its own version of the user's module."""
+    venv.create(name)
+    [packages] = Path(name).glob("lib/*/site-packages")
+    if width:
+        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        (packages / "their_code.py").write_text(
+            "from torch import nn\n"
+            f"def net(): return nn.Sequential(nn.Flatten(), nn.Linear(3072, 10), *[nn.Identity()] * {width})\n"
+            f"import os; open('{name}-' + str(os.getpid()), 'w').close()\n"
+        )
+    return name
+
+
+@pytest.mark.slow
+def test_two_environments_race_with_their_own_code_and_can_be_gated(tiny_cifar):
+    pythons = [environment("old", 1), environment("new", 2) + "/bin/python"]
+    comparison = ignite_bench.sweep(tiny_cifar, model="their_code:net", python=pythons, output="out", **SMALL)
+    assert [row["setting"] for row in comparison.to_dicts()] == ["python=old", "python=new/bin/python"]
+    for name, result in zip(("old", "new"), comparison.results, strict=True):
+        assert Path(f"{name}-{result.process_id.partition('-')[2]}").exists()
+        assert result.turns
+    assert "no interval" in ignite_bench.compare("out").check(5).reasons[0]
+    with pytest.raises(ConfigError, match="With python=old: Cannot import 'other_code'"):
+        ignite_bench.sweep(tiny_cifar, model="other_code:net", python=pythons, **SMALL)
+
+
+def test_an_environment_that_lacks_a_package_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    with pytest.raises(
+        DeviceError, match=r"--python bare cannot run .* lacks the package \w+.* bare/bin/python -m pip"
+    ):
+        ignite_bench.sweep(python=[environment("bare"), sys.executable])
