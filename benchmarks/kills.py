@@ -18,8 +18,8 @@ import ignite_bench
 
 # Short epochs and a checkpoint of 10 MB, so that a good part of the time is spent saving.
 OPTIONS = {"model": "shufflenet_v2_x0_5", "batch_size": 4, "epoch_length": 2, "momentum": 0.9, "lr": 0.001}
-OPTIONS |= {"warmup_steps": 1, "evaluate": "none", "device": "cpu", "threads": 1, "quiet": True}
-LONGEST_DELAY = 0.6  # seconds after the process first writes its result file
+OPTIONS |= {"precision": "fp32", "warmup_steps": 1, "evaluate": "none", "device": "cpu", "threads": 1, "quiet": True}
+LONGEST_DELAY = 0.6  # seconds after the process writes its result file: before warm-up, or after its first epoch
 
 
 def main(kills: int = 100, seed: int = 0, output: str | None = None) -> None:
@@ -29,7 +29,7 @@ def main(kills: int = 100, seed: int = 0, output: str | None = None) -> None:
         options = OPTIONS | {"checkpoint_dir": saved, "resume": True, "output": result, "max_epochs": 10 * kills + 10}
         epoch, traces = 0, set()
         for _ in range(kills):
-            _kill_once(options, result, draws.uniform(0, LONGEST_DELAY))
+            _kill_once(options, result, draws.choice((1, 2, 2, 2)), draws.uniform(0, LONGEST_DELAY))
             reached = _check_files(saved, result)
             assert reached >= epoch, f"epoch {epoch} was saved, and is lost"
             epoch = reached
@@ -46,15 +46,17 @@ def main(kills: int = 100, seed: int = 0, output: str | None = None) -> None:
     store(output, {"seed": seed, "kills": moments, "restarts": len(resumed.restarts or [])}, on_cpu=True)
 
 
-def _kill_once(options: dict[str, object], result: Path, delay: float) -> None:
+def _kill_once(options: dict[str, object], result: Path, writes: int, delay: float) -> None:
     def version() -> int | None:
         return result.stat().st_mtime_ns if result.exists() else None
 
-    before = version()
-    line = [sys.executable, "-m", "ignite_bench", "fp32", *(f"--{name}={value}" for name, value in options.items())]
+    seen = version()
+    line = [sys.executable, "-m", "ignite_bench", "run", *(f"--{name}={value}" for name, value in options.items())]
     with subprocess.Popen(line) as process:
-        while version() == before and process.poll() is None:
-            time.sleep(0.005)
+        for _ in range(writes):
+            while version() == seen and process.poll() is None:
+                time.sleep(0.005)
+            seen = version()
         time.sleep(delay)
         assert process.poll() is None, f"the run ended by itself, with {process.returncode}"
         process.kill()

@@ -16,6 +16,7 @@ import ignite_bench
 from ignite_bench.comparison.intervals import ratio
 
 SMALL = {"model": "shufflenet_v2_x0_5", "batch_size": 16, "max_epochs": 1, "epoch_length": 25, "evaluate": "none"}
+SMALL |= {"turns": False}  # turns.py checks sweeps that take turns
 NOISES = ((0.03, 0.03), (0.01, 0.03), (0.1, 0.01))
 SIMULATIONS = 20_000
 

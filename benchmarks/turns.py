@@ -27,7 +27,7 @@ from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL, geometric
 from ignite_bench.experiments.sweeps.running import FEWEST_SEQUENTIAL_REPEATS
 from ignite_bench.experiments.trials import in_turn
 
-WORK = {"batch_size": 64, "max_epochs": 1, "epoch_length": 30, "evaluate": "none", "device": "cpu", "quiet": True}
+WORK = {"batch_size": 32, "max_epochs": 1, "epoch_length": 40, "evaluate": "none", "device": "cpu", "quiet": True}
 NOISES = (0.005, 0.01, 0.015, 0.02, 0.03, 0.05)
 PLANTED = 0.05
 
@@ -92,19 +92,19 @@ def raced(path: str, **options: object) -> dict[str, object]:
     }
 
 
-def against_itself(cifar: str, sweeps: int) -> dict[str, list[object]]:
+def against_itself(cifar: str, sweeps: int, **options: object) -> dict[str, list[object]]:
     """Two learning rates cost the same."""
     found: dict[str, list[object]] = {"turns": [], "no turns": []}
     with bursty_load():
         for _, way in in_turn(found, sweeps):
-            found[way].append(raced(cifar, model="resnet18", lr=[0.01, 0.011], repeats=2, turns=way == "turns"))
+            found[way].append(raced(cifar, model="resnet18", lr=[0.01, 0.011], turns=way == "turns", **options))
     return found
 
 
 def planted(cifar: str, sweeps: int) -> list[object]:
     models = [partial(resnet18, slowdown=slowdown) for slowdown in (0, PLANTED)]
     with bursty_load():
-        return [raced(cifar, model=models, within=2, budget=120) for _ in range(sweeps)]
+        return [raced(cifar, model=models, threads=1, epoch_length=75, within=2, budget=120) for _ in range(sweeps)]
 
 
 def quiet(cifar: str, photos: str, rounds: int) -> dict[str, dict[str, list[float]]]:
@@ -113,7 +113,7 @@ def quiet(cifar: str, photos: str, rounds: int) -> dict[str, dict[str, list[floa
         many_photos = str(linked_many_times(Path(photos), Path(scratch)))
         workloads = {
             "compute-bound": (cifar, {"model": "resnet18"}),
-            "input-bound": (many_photos, {"model": light_model, "batch_size": 32, "num_workers": 1, "threads": 1}),
+            "input-bound": (many_photos, {"model": light_model, "epoch_length": 30, "num_workers": 1, "threads": 1}),
         }
         found = {name: {"turns": [], "no turns": []} for name in workloads}
         for (name, (path, options)), (_, way) in product(workloads.items(), in_turn(("turns", "no turns"), rounds)):
@@ -122,17 +122,19 @@ def quiet(cifar: str, photos: str, rounds: int) -> dict[str, dict[str, list[floa
     return found
 
 
+def simulated() -> list[list[float]]:
+    return [[noise, *(false_alarms(noise, level) for level in (LEVEL, SEQUENTIAL_LEVEL))] for noise in NOISES]
+
+
 def main(cifar: str, photos: str, output: str | None = None, sweeps: int = 10, rounds: int = 4) -> None:
-    figures: dict[str, object] = {
-        "false_alarms": [
-            [noise, *(false_alarms(noise, level) for level in (LEVEL, SEQUENTIAL_LEVEL))] for noise in NOISES
-        ]
-    }
     parts = {
-        "against_itself": partial(against_itself, str(cifar), sweeps),
+        "false_alarms": simulated,
+        "against_itself": partial(against_itself, str(cifar), sweeps, threads=1, repeats=2),
         "planted": partial(planted, str(cifar), sweeps),
         "quiet": partial(quiet, str(cifar), str(photos), rounds),
+        "on_every_core": partial(against_itself, str(cifar), rounds, repeats=1),
     }
+    figures: dict[str, object] = {}
     for name, measure in parts.items():
         figures[name] = measure()
         store(output, figures, on_cpu=True)

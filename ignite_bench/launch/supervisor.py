@@ -17,9 +17,10 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any, TypeVar
 
 import cloudpickle
+import psutil
 import torch
 
-from ignite_bench.common.errors import ConfigError, DeviceError, RunError, smaller_batch
+from ignite_bench.common.errors import MORE_FILES, ConfigError, DeviceError, RunError, smaller_batch
 from ignite_bench.handlers.memory import memory_kills
 from ignite_bench.launch.failures import Failure, blame
 from ignite_bench.launch.interpreters import Interpreter
@@ -31,6 +32,7 @@ from ignite_bench.options.config import RunConfig
 
 T = TypeVar("T")
 
+FEWEST_FREE_FILES = 16
 DEFAULT_TIMEOUT = 600
 # How long ranks that were only waiting have to say so, before the silent ones are blamed.
 GRACE_SECONDS = 3
@@ -99,6 +101,9 @@ def check_can_supervise() -> None:
             "--backend, sweeps and Apex start child processes in a way that Windows lacks. "
             "Use WSL 2, or make single runs on one device and `compare` them."
         )
+    # With fewer, torch's store aborts the process, or waits for itself until the timeout.
+    if 0 < os.sysconf("SC_OPEN_MAX") < psutil.Process().num_fds() + FEWEST_FREE_FILES:
+        raise DeviceError(f"This process cannot open enough files to start ranks. {MORE_FILES}")
 
 
 def supervise(
