@@ -185,6 +185,45 @@ def trust() -> str:
     return table("check | result", rows)
 
 
+def turns() -> str:
+    figures = stored("turns")
+    itself, planted = figures["against_itself"], figures["planted"]
+
+    def by_way(sweeps: dict[str, Runs], cell: Callable[[Runs], str]) -> list[str]:
+        return [cell(sweeps[way]) for way in ("turns", "no turns")]
+
+    def rms_error(sweeps: Runs) -> str:
+        return f"{fmean((sweep['speed_up'] - 1) ** 2 for sweep in sweeps) ** 0.5:.1%}"
+
+    def called(sweeps: Runs, outcomes: Sequence[str] = ("faster", "slower")) -> str:
+        return f"{sum(sweep['outcome'] in outcomes for sweep in sweeps)} of {len(sweeps)}"
+
+    def span(name: str, spec: str) -> str:
+        values = [sweep[name] for sweep in planted]
+        return f"{min(values):{spec}} to {max(values):{spec}}"
+
+    rows = [
+        ["a setting against itself: rms error of the ratio", *by_way(itself, rms_error)],
+        ["differences found", *by_way(itself, called)],
+        ["a planted slowdown of 5%: called slower", called(planted, ["slower"]), ""],
+        ["its ratios; repeats", f"{span('speed_up', '.3f')}; {span('runs', 'd')}", ""],
+        *(
+            [
+                f"no neighbour, {name}: images/s",
+                f"{median(rates['turns']):,.0f}, which is {paired_ratio(rates['turns'], rates['no turns'])} times",
+                f"{median(rates['no turns']):,.0f}",
+            ]
+            for name, rates in figures["quiet"].items()
+        ),
+    ]
+    return table("check | with turns | without", rows)
+
+
+def stopping() -> str:
+    rows = ([f"{share:.1%}" for share in row] for row in stored("turns")["false_alarms"])
+    return table("noise of one ratio | false alarms at a nominal 95% | at 98%, as used", rows)
+
+
 def example() -> str:
     comparison = compare(HERE / "results/example")
     title, figures, *_ = str(comparison).split("\n\n")
@@ -227,6 +266,8 @@ TABLES: dict[str, Callable[[], str]] = {
         make.__name__: make
         for make in (machines, targets, overhead, other_models, phases, operators, learning, indexing, trust, gpu)
     },
+    "turns": turns,
+    "stopping": stopping,
     "example": example,
     "wide_resnet": lambda: against("wide_resnet", "baseline"),
     "resnet50": lambda: against("resnet50", "baseline"),

@@ -26,8 +26,9 @@ import ignite_bench
 from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL, geometric_mean
 from ignite_bench.experiments.sweeps.running import FEWEST_SEQUENTIAL_REPEATS
 from ignite_bench.experiments.trials import in_turn
+from ignite_bench.machine.cores import usable_cores
 
-WORK = {"batch_size": 32, "max_epochs": 1, "epoch_length": 40, "evaluate": "none", "device": "cpu", "quiet": True}
+WORK = {"batch_size": 32, "max_epochs": 1, "epoch_length": 30, "evaluate": "none", "device": "cpu", "quiet": True}
 NOISES = (0.005, 0.01, 0.015, 0.02, 0.03, 0.05)
 PLANTED = 0.05
 
@@ -43,24 +44,23 @@ def false_alarms(noise: float, level: float, simulations: int = 100_000, within:
     return float(np.mean(np.abs(means[last]) > margins[last]))
 
 
-def _bursts(seed: int) -> None:
-    draws, memory = random.Random(seed), np.ones(2**22)
+def _bursts(start: float) -> None:
+    draws, memory = random.Random(0), np.ones(2**22)
     while True:
-        end = time.monotonic() + draws.uniform(1, 5)
+        end = start + draws.uniform(1, 5)
         while time.monotonic() < end:
             memory.sum()
-        time.sleep(draws.uniform(1, 5))
+        start = end + draws.uniform(1, 5)
+        time.sleep(max(0, start - time.monotonic()))
 
 
 @contextmanager
 def bursty_load() -> Iterator[None]:
-    """A neighbour that takes a core and memory bandwidth for 1 to 5 s, then rests as long."""
-    neighbour = multiprocessing.get_context("fork").Process(target=_bursts, args=(0,), daemon=True)
-    neighbour.start()
-    try:
+    """A neighbour that competes for every core and for memory bandwidth for 1 to 5 s, then rests for 1 to 5 s."""
+    cores = usable_cores()
+    with multiprocessing.get_context("fork").Pool(cores) as neighbour:
+        neighbour.map_async(_bursts, [time.monotonic()] * cores, chunksize=1)
         yield
-    finally:
-        neighbour.kill()
 
 
 def resnet18(num_classes: int, slowdown: float) -> nn.Module:
@@ -92,19 +92,20 @@ def raced(path: str, **options: object) -> dict[str, object]:
     }
 
 
-def against_itself(cifar: str, sweeps: int, **options: object) -> dict[str, list[object]]:
+def against_itself(cifar: str, sweeps: int) -> dict[str, list[object]]:
     """Two learning rates cost the same."""
     found: dict[str, list[object]] = {"turns": [], "no turns": []}
     with bursty_load():
         for _, way in in_turn(found, sweeps):
-            found[way].append(raced(cifar, model="resnet18", lr=[0.01, 0.011], turns=way == "turns", **options))
+            options = {"model": "resnet18", "threads": 1, "repeats": 2, "turns": way == "turns"}
+            found[way].append(raced(cifar, lr=[0.01, 0.011], **options))
     return found
 
 
 def planted(cifar: str, sweeps: int) -> list[object]:
     models = [partial(resnet18, slowdown=slowdown) for slowdown in (0, PLANTED)]
     with bursty_load():
-        return [raced(cifar, model=models, threads=1, epoch_length=75, within=2, budget=120) for _ in range(sweeps)]
+        return [raced(cifar, model=models, threads=1, epoch_length=75, within=2, budget=240) for _ in range(sweeps)]
 
 
 def quiet(cifar: str, photos: str, rounds: int) -> dict[str, dict[str, list[float]]]:
@@ -113,7 +114,7 @@ def quiet(cifar: str, photos: str, rounds: int) -> dict[str, dict[str, list[floa
         many_photos = str(linked_many_times(Path(photos), Path(scratch)))
         workloads = {
             "compute-bound": (cifar, {"model": "resnet18"}),
-            "input-bound": (many_photos, {"model": light_model, "epoch_length": 30, "num_workers": 1, "threads": 1}),
+            "input-bound": (many_photos, {"model": light_model, "num_workers": 1, "threads": 1}),
         }
         found = {name: {"turns": [], "no turns": []} for name in workloads}
         for (name, (path, options)), (_, way) in product(workloads.items(), in_turn(("turns", "no turns"), rounds)):
@@ -126,13 +127,14 @@ def simulated() -> list[list[float]]:
     return [[noise, *(false_alarms(noise, level) for level in (LEVEL, SEQUENTIAL_LEVEL))] for noise in NOISES]
 
 
-def main(cifar: str, photos: str, output: str | None = None, sweeps: int = 10, rounds: int = 4) -> None:
+def main(
+    cifar: str, photos: str, output: str | None = None, sweeps: int = 10, planted_sweeps: int = 10, rounds: int = 4
+) -> None:
     parts = {
         "false_alarms": simulated,
-        "against_itself": partial(against_itself, str(cifar), sweeps, threads=1, repeats=2),
-        "planted": partial(planted, str(cifar), sweeps),
+        "against_itself": partial(against_itself, str(cifar), sweeps),
         "quiet": partial(quiet, str(cifar), str(photos), rounds),
-        "on_every_core": partial(against_itself, str(cifar), rounds, repeats=1),
+        "planted": partial(planted, str(cifar), planted_sweeps),
     }
     figures: dict[str, object] = {}
     for name, measure in parts.items():

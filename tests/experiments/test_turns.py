@@ -95,7 +95,7 @@ def test_a_waiting_side_prefetches_nothing(monkeypatch):
     assert [result.summary["samples_per_second"] < 1.05 / 0.02 for result in results if result.turns] == [True] * 2
 
 
-@pytest.mark.parametrize("when", ["beforehand", "midway"])
+@pytest.mark.parametrize("when", ["beforehand", pytest.param("midway", marks=pytest.mark.slow)])
 def test_settings_that_do_not_fit_together_run_one_after_the_other_and_say_so(when, tiny_cifar, monkeypatch, capsys):
     is_short = (lambda: True) if when == "beforehand" else Path("there").exists
     monkeypatch.setenv("AT_STEP_3", "if not Path('there').exists(): Path('there').touch(); time.sleep(2)")

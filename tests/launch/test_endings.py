@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from functools import partial
+from multiprocessing.synchronize import SemLock
 from pathlib import Path
 
 import psutil
@@ -245,6 +246,22 @@ def test_a_run_that_measured_nothing_does_not_block_the_next_try(run):
     assert [path.name for path in Path().iterdir()] == ["result.json"]
 
 
+@slow
+def test_workers_free_their_semaphores_without_the_garbage_collector(run):
+    def semaphores():
+        return sum(issubclass(type(each), SemLock) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = semaphores()
+        run(resident_data=False, num_workers=1)
+        assert semaphores() == before
+    finally:
+        gc.enable()
+
+
+@slow
 def test_ten_runs_leave_nothing_behind(run, monkeypatch):
     def state():
         gc.collect()

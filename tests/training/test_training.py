@@ -18,6 +18,10 @@ from ignite_bench.kernels import winograd
 SGD = {"lr": 0.02, "momentum": 0.9, "weight_decay": 1e-3}
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 @pytest.fixture
 def built_models(monkeypatch):
     models, build = [], torchvision.models.get_model
@@ -60,7 +64,7 @@ def test_stock_equals_a_plain_pytorch_loop(run, tiny_cifar, built_models):
         assert result.metrics[split] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "wide_resnet50_2", "mobilenet_v3_small"])
+@pytest.mark.parametrize("name", ["resnet18", slow("wide_resnet50_2"), "mobilenet_v3_small"])
 def test_the_tuned_path_equals_stock_in_float64(name, tiny_cifar, monkeypatch):
     """In fp32, two correct implementations of a deep network differ by percents."""
     monkeypatch.setattr(winograd, "FEWEST_TILES", 1)  # as at a usual batch size
@@ -127,6 +131,7 @@ def test_evaluating_each_epoch_does_not_change_what_is_learned(run):
     assert ["test" in epoch for epoch in often.epochs + once.epochs] == [True, True, False, True]
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_losses_from_a_script_with_no_main_guard(run, tiny_cifar):
     options = {"model": "shufflenet_v2_x0_5", "batch_size": 8, "max_epochs": 2, "stock": True, "device": "cpu"}
     Path("script.py").write_text(
@@ -138,7 +143,9 @@ def test_workers_give_the_same_losses_from_a_script_with_no_main_guard(run, tiny
     assert printed.splitlines() == [str(run(**options).step_losses), "[]"]
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "googlenet"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "resnet34", "resnet50", slow("resnet101"), slow("resnet152"), "googlenet"]
+)
 def test_a_model_trains_and_its_weights_load_into_torchvisions(name, run, built_models):
     assert run(model=name, batch_size=4, epoch_length=1, warmup_steps=0).status == "completed"
     options = {"aux_logits": False, "init_weights": False} if name == "googlenet" else {}

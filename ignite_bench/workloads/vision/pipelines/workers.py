@@ -127,6 +127,7 @@ class Workers:
             shut_down()
             impatience.cancel()
             impatience.join()
+            self._loader._iterator = None  # frees its semaphores now, as a rank exits without collecting garbage
 
     def _answers(self) -> Iterator[Answer]:
         try:
