@@ -140,8 +140,8 @@ def _stalls(side: Side) -> Iterator[str]:
 
 
 def _unpaired(side: Side, baseline: Side) -> Iterator[str]:
-    if side is not baseline and 0 < len(pairs(side, baseline)) < max(len(side.timed), len(baseline.timed)):
-        yield f"The speed-up is from the {len(pairs(side, baseline))} repeats that took turns with the baseline's."
+    if side is not baseline and 0 < (paired := len(pairs(side, baseline))) < max(len(side.timed), len(baseline.timed)):
+        yield f"The speed-up is from the {paired} repeats that took turns with the baseline's."
 
 
 def _unsteady(side: Side) -> Iterator[str]:
