@@ -41,10 +41,11 @@ class Phases:
 
 
 class PhaseTimer(Phases):
-    def __init__(self, device: torch.device, communicates: bool) -> None:
+    def __init__(self, device: torch.device, communicates: bool, only_forward: bool = False) -> None:
         self._clock = clock_for(device)
         self._communicates = communicates
-        self._totals = dict.fromkeys((*PHASES, "communication") if communicates else PHASES, 0.0)
+        names = PHASES[:2] if only_forward else (*PHASES, "communication") if communicates else PHASES
+        self._totals = dict.fromkeys(names, 0.0)
         self._steps = 0
         self._marks: list[tuple[str, Any]] = []
 

@@ -21,8 +21,8 @@ PLAIN_LINE_SECONDS = 60
 class Progress:
     """Draws only when it is told to, which the caller does off the clock. `caveats` stand beside every figure."""
 
-    def __init__(self, quiet: bool, caveats: Sequence[str] = ()) -> None:
-        self._quiet = quiet
+    def __init__(self, quiet: bool, caveats: Sequence[str] = (), unit: str = "images") -> None:
+        self._quiet, self._unit = quiet, unit
         self._caveats = units.bracketed(caveats)
         self._bar = _new_bar() if not quiet and _is_watched() else None
         # Ignite's bar draws on ITERATION_COMPLETED, which for the trainer is on the clock. So it gets its own Engine.
@@ -59,8 +59,8 @@ class Progress:
     def show_epoch(self, epoch: Epoch) -> None:
         self.close()
         self._last_line_seconds = self._windows.measured_seconds
-        figures = [units.duration(epoch["seconds"]), units.rate(epoch["samples"] / epoch["seconds"])]
-        figures.append(f"loss {epoch['loss']:.3f}")
+        figures = [units.duration(epoch["seconds"]), units.rate(epoch["samples"] / epoch["seconds"], self._unit)]
+        figures += _loss_words(epoch["loss"])
         accuracies = {"accuracy": epoch["accuracy"], "test accuracy": (epoch.get("test") or {}).get("accuracy")}
         figures += [f"{name} {value:.2%}" for name, value in accuracies.items() if value is not None]
         self.say(f"Epoch {self._state.epoch}/{self._state.max_epochs}: {', '.join(figures)}{self._caveats}")
@@ -84,8 +84,8 @@ class Progress:
     def _figures(self) -> dict[str, str]:
         window = self._windows.latest
         return {
-            "loss": f"{window.loss:.3f}",
-            "speed": units.rate(window.samples / window.seconds),
+            **({} if window.loss is None else {"loss": f"{window.loss:.3f}"}),
+            "speed": units.rate(window.samples / window.seconds, self._unit),
             "ETA": units.rough_duration(self._seconds_left()) + self._caveats,
         }
 
@@ -104,7 +104,8 @@ class Progress:
         step = state.iteration % (state.epoch_length or 1)
         if step and self._windows.measured_seconds - self._last_line_seconds >= PLAIN_LINE_SECONDS:
             self._last_line_seconds = self._windows.measured_seconds
-            figures = "loss {loss}, {speed}, ETA {ETA}".format_map(self._figures())
+            speed = "{speed}, ETA {ETA}".format_map(self._figures())
+            figures = ", ".join([*_loss_words(self._windows.latest.loss), speed])
             self.say(f"Epoch {state.epoch}/{state.max_epochs}, step {step}/{state.epoch_length}: {figures}")
 
     def _log_steps(self, length: int) -> None:
@@ -112,10 +113,17 @@ class Progress:
         while self._logged_steps + length <= self._windows.latest.last_iteration:
             start, self._logged_steps = self._logged_steps, self._logged_steps + length
             steps = self._windows.between(start, self._logged_steps)
+            figures = [
+                f"{units.duration(steps.seconds / length)} a step",
+                units.rate(steps.samples / steps.seconds, self._unit),
+            ]
             self.say(
-                f"Steps {start + 1}-{self._logged_steps}: {units.duration(steps.seconds / length)} a step, "
-                f"{units.rate(steps.samples / steps.seconds)}, loss {steps.loss:.3f}{self._caveats}"
+                f"Steps {start + 1}-{self._logged_steps}: {', '.join(figures + _loss_words(steps.loss))}{self._caveats}"
             )
+
+
+def _loss_words(loss: float | None) -> list[str]:
+    return [] if loss is None else [f"loss {loss:.3f}"]
 
 
 def _is_watched() -> bool:

@@ -41,7 +41,7 @@ class Board:
             # After a restart, purge_step hides the steps that are run again. The first window is one step.
             self._logger = self._logger or TensorboardLogger(str(self._folder), purge_step=step if step > 1 else None)
             for name, value in scalars.items():
-                if value is not None:
+                if isinstance(value, int | float):
                     self._logger.writer.add_scalar(name, value, step)
             self._logger.writer.flush()  # or its thread would write during the next steps
         except OSError as error:

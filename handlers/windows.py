@@ -25,14 +25,14 @@ class Steps:
     steps: int
     seconds: float
     samples: int
-    loss: float
+    loss: float | None
 
 
 class LogWindows:
     """Times an Engine, leaves each step's loss on the device, and reads them about once a second and at an epoch's end.
 
-    The Engine's output is a mapping with the tensor "loss". Every rank ends up with the same figures: the mean loss,
-    the sum of the samples, and the times of the rank that was slowest in that window.
+    The Engine's output is a mapping, with the tensor "loss" if it trains. Every rank ends up with the same figures:
+    the mean loss, the sum of the samples, and the times of the rank that was slowest in that window.
     """
 
     def __init__(
@@ -75,12 +75,12 @@ class LogWindows:
 
     @property
     def has_diverged(self) -> bool:
-        return not math.isfinite(self.latest.loss)
+        return not math.isfinite(self.latest.loss or 0)
 
     def between(self, start: int, end: int) -> Steps:
         """The steps after iteration `start`, up to and including `end`."""
-        seconds, samples, losses = map(sum, zip(*self.steps[start:end], strict=True))
-        return Steps(end, end - start, seconds, samples, losses / (end - start))
+        part = epoch_of(self.steps[start:end], complete=False)
+        return Steps(end, end - start, part["seconds"], int(part["samples"]), part["loss"])
 
     def close_epoch(self, epoch_length: int) -> Epoch | None:
         """The steps since the last call, whether or not they finish an epoch. None if there are none."""
@@ -104,11 +104,12 @@ class LogWindows:
     def _collect(self, engine: Engine, after_window: Callable[[], None]) -> None:
         output, epoch_length = engine.state.output, engine.state.epoch_length
         assert isinstance(output, dict)
-        self._unread_losses.append(output["loss"])
+        if "loss" in output:
+            self._unread_losses.append(output["loss"])
         if self._hits_of:
             self._unread_hits.append(self._hits_of(output))
         ends_epoch = epoch_length is not None and engine.state.iteration % epoch_length == 0
-        if ends_epoch or len(self._unread_losses) >= self._window_steps:
+        if ends_epoch or len(self._unread_samples) >= self._window_steps:
             with self._timer.paused():
                 self._close_window()
                 after_window()
@@ -116,9 +117,9 @@ class LogWindows:
 
     def _close_window(self) -> None:
         own = (
-            self._timer.step_seconds[-len(self._unread_losses) :],
+            self._timer.step_seconds[-len(self._unread_samples) :],
             self._unread_samples,
-            torch.stack(self._unread_losses).tolist(),
+            torch.stack(self._unread_losses).tolist() if self._unread_losses else [],
             int(torch.cat(self._unread_hits).sum()) if self._unread_hits else 0,
             self._timer.backlog_seconds,
             self._loader_wait() - self._waited_before,
@@ -129,8 +130,13 @@ class LogWindows:
         if None not in backlogs:
             # The least: the others' GPUs wait for a rank whose host is too slow, which looks like a backlog to them.
             self._backlogs.append(min(backlogs))
-        start, mean_losses = len(self.steps), (sum(step) / len(step) for step in zip(*losses, strict=True))
-        self.steps += zip(max(seconds, key=sum), map(sum, zip(*samples, strict=True)), mean_losses, strict=True)
+        start, mean_losses = len(self.steps), [sum(step) / len(step) for step in zip(*losses, strict=True)]
+        self.steps += zip(
+            max(seconds, key=sum),
+            map(sum, zip(*samples, strict=True)),
+            mean_losses or [None] * len(samples[0]),
+            strict=True,
+        )
         self.latest = self.between(start, len(self.steps))
         self.measured_seconds += self.latest.seconds
         # Counted in steps: the host runs ahead of the device, so its own clock cannot tell when the time is up.

@@ -1,6 +1,6 @@
-"""Benchmarks the training of image classifiers. Importing it does not import torch."""
+"""Benchmarks the training of image classifiers, or of any workload. Importing it does not import torch."""
 
-from ignite_bench.api import attach, compare, report, run, sweep
+from ignite_bench.api import attach, compare, record, report, run, sweep
 from ignite_bench.common.errors import (
     BenchError,
     CheckpointError,
@@ -15,6 +15,7 @@ from ignite_bench.common.version import VERSION
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.result import RunResult, load
+from ignite_bench.workloads.own.definition import Workload
 
 __version__ = VERSION
 __all__ = [
@@ -29,9 +30,11 @@ __all__ = [
     "RunConfig",
     "RunError",
     "RunResult",
+    "Workload",
     "attach",
     "compare",
     "load",
+    "record",
     "report",
     "run",
     "sweep",

@@ -1,7 +1,7 @@
 """The Python entry points. None imports torch until it is needed."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,9 @@ from ignite_bench.results.result import RunResult
 if TYPE_CHECKING:
     from ignite.engine import Engine
 
+    from ignite_bench.runner.loop_recorder import LoopRecorder
     from ignite_bench.runner.recorder import Recorder
+    from ignite_bench.runner.watching import Watch
 
 Displayable._views = notebook
 
@@ -70,18 +72,54 @@ def attach(
     precision: str | None = None,
     warmup_steps: int | None = None,
     batch_size: Callable[[Any], int] | None = None,
+    unit: str = "samples",
+    tags: Mapping[str, object] | str | None = None,
 ) -> "Recorder":
     """Time your own Engine. After its run, the answer's `result()` gives a RunResult.
 
     `device` is the one that it trains on; by default, the GPU if there is one.
-    `model` and `precision` only label the result. The first `warmup_steps` steps train as usual but are left out of
-    the figures. `batch_size` counts the samples in a batch; by default, the length of its first tensor.
+    `model`, `precision` and `tags` only label the result. The first `warmup_steps` steps train as usual but are left
+    out of the figures. `batch_size` counts the `unit`s in a batch; by default, the length of its first tensor.
     """
     from ignite_bench.runner.recorder import Recorder
 
-    config = RunConfig.from_options({"device": device, "warmup_steps": warmup_steps})
+    return Recorder(engine, _watch(device, model, precision, warmup_steps, batch_size, unit, tags))
+
+
+def record(
+    loader: Iterable[Any],
+    device: object = None,
+    *,
+    model: str | None = None,
+    precision: str | None = None,
+    warmup_steps: int | None = None,
+    batch_size: Callable[[Any], int] | None = None,
+    unit: str = "samples",
+    tags: Mapping[str, object] | str | None = None,
+) -> "LoopRecorder":
+    """Time your own loop. Iterate over the answer in place of `loader`; its `result()` then gives a RunResult.
+
+    Each pass is an epoch. The other arguments are those of `attach`.
+    """
+    from ignite_bench.runner.loop_recorder import LoopRecorder
+
+    return LoopRecorder(loader, _watch(device, model, precision, warmup_steps, batch_size, unit, tags))
+
+
+def _watch(
+    device: object,
+    model: str | None,
+    precision: str | None,
+    warmup_steps: int | None,
+    count: Callable[[Any], int] | None,
+    unit: str,
+    tags: object,
+) -> "Watch":
+    from ignite_bench.runner.watching import Watch
+
+    config = RunConfig.from_options({"device": device, "warmup_steps": warmup_steps, "tags": tags})
     labels = {"model": str(model) if model else None, "precision": str(precision) if precision else None}
-    return Recorder(engine, config, labels, batch_size)
+    return Watch(config, labels, count, str(unit))
 
 
 @contextmanager

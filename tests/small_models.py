@@ -30,7 +30,8 @@ def is_counting_flops():
 
 def scripted(num_classes):
     """`tiny`, which runs the Python in the variable AT_STEP_<n> in its nth training step, warm-up included."""
-    model, steps = tiny(num_classes), [-SOLO_STEPS if os.environ.get("WORLD_SIZE", "1") != "1" else 0]
+    # With several ranks, a trial step for unused parameters and the solo steps are not counted.
+    model, steps = tiny(num_classes), [-SOLO_STEPS - 1 if os.environ.get("WORLD_SIZE", "1") != "1" else 0]
 
     def act(*_):
         if model.training and torch.is_grad_enabled() and not is_counting_flops():

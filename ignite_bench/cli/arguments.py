@@ -32,7 +32,7 @@ def for_fire(arguments: Sequence[str]) -> list[str]:
         if _is_flag(word):
             known, words_before = OPTIONS | dict(COMMANDS[command].own_options), len(words)
             name, value = _read_flag(word, words, known)
-            named[name] = value
+            named[name] = f"{named[name]},{value}" if name == "tags" and name in named else value
             if isinstance(known[name].kind, Switch) and len(words) < words_before and len(unnamed) == 2:
                 switches_with_a_word.append(name)
         else:

@@ -18,7 +18,7 @@ WIDTH = 100
 INDENT = " " * 26
 
 INTRODUCTION = """\
-Benchmarks the training of an image classifier.
+Benchmarks the training of an image classifier, or of your own workload.
 
 Usage: python -m ignite_bench COMMAND [OPTIONS]
 """

@@ -17,6 +17,7 @@ REMEDIES = {
     "ibv_(reg_mr|create_cq|create_qp).* Cannot allocate memory": (
         "The network adapter could not lock memory. Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1)."
     ),
+    "Expected to have finished reduction": "Some parameters got no gradient. Add --find_unused_parameters.",
     "Duplicate GPU detected": (
         "Two ranks were given the same GPU. Start one rank per GPU; under Slurm, let each task see all of the "
         "node's GPUs (--gpus-per-node, not --gpus-per-task)."

@@ -18,8 +18,8 @@ def rough_duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
-def rate(samples_per_second: float) -> str:
-    return f"{bare_rate(samples_per_second)} images/s"
+def rate(samples_per_second: float, unit: str) -> str:
+    return f"{bare_rate(samples_per_second)} {unit}/s"
 
 
 def bare_rate(samples_per_second: float) -> str:

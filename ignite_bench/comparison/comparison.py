@@ -78,6 +78,7 @@ class Comparison(Displayable):
             for name, form in parts.items()
             if (value := known[0].get(name)) and value != "synthetic" and all(f.get(name) == value for f in known)
         ]
+        shared += ["inference"] * all(facts.get("inference") for facts in known)
         caveats = tables.shared_caveats(self.rows)
         return printable((", ".join(shared) or "Comparison") + units.bracketed(caveats))
 

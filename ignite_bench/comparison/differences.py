@@ -9,7 +9,8 @@ from ignite_bench.results.records import Record
 # Most of the other options follow from these.
 TELLING = ("model", "precision", "stock", "recipe", "dataset", "ranks", "batch_size", "hardware", "torch", "driver")
 ALWAYS_NAMED = ("model", "precision", "hardware")
-SELF_EXPLAINING = (*ALWAYS_NAMED, "recipe", "dataset", "source")
+TAG = "tag "  # before its key, which may be the name of an option
+SELF_EXPLAINING = (*ALWAYS_NAMED, "workload", "recipe", "dataset", "source")
 
 
 def differing(records: Sequence[Record]) -> list[str]:
@@ -19,14 +20,16 @@ def differing(records: Sequence[Record]) -> list[str]:
 
 def labels(sides: Sequence[Side]) -> list[str]:
     swept = [side.swept for side in sides]
-    facts = [side.settings | side.machine | side.swept | {"source": side.source} for side in sides]
-    chosen = differing(swept) if all(swept) else []
+    tags = [{TAG + key: value for key, value in side.tags.items()} for side in sides]
+    facts = [s.settings | s.machine | s.swept | own | {"source": s.source} for s, own in zip(sides, tags, strict=True)]
+    chosen = differing(tags) + (differing(swept) if all(swept) else [])
     known = [fact for fact, side in zip(facts, sides, strict=True) if side.typical.environment]
     varied = differing(known)
     for name in dict.fromkeys([*(name for name in TELLING if name in varied), *varied]):
-        if name not in chosen and (name in ALWAYS_NAMED or _kinds(known, [*chosen, name]) > _kinds(known, chosen)):
+        is_named = name in chosen or (name == "model" and "workload" in chosen)
+        if not is_named and (name in ALWAYS_NAMED or _kinds(known, [*chosen, name]) > _kinds(known, chosen)):
             chosen.append(name)
-    chosen = chosen or ["model", "precision"]
+    chosen = chosen or list(tags[0]) or ["model", "precision"]
     named = [", ".join(_words(name, fact.get(name)) for name in chosen) for fact in facts]
     if len(set(named)) == len(named):
         return named
@@ -38,4 +41,4 @@ def _kinds(facts: Sequence[Record], names: Sequence[str]) -> int:
 
 
 def _words(name: str, value: object) -> str:
-    return str(value or "unnamed") if name in SELF_EXPLAINING else f"{name}={as_typed(value)}"
+    return str(value or "unnamed") if name in SELF_EXPLAINING else f"{name.removeprefix(TAG)}={as_typed(value)}"

@@ -8,7 +8,7 @@ from ignite_bench.common.errors import smaller_batch
 from ignite_bench.comparison.intervals import spread
 from ignite_bench.comparison.pairing import pairs
 from ignite_bench.comparison.scaling import Scaling, shares_cores
-from ignite_bench.comparison.sides import CUT_SHORT, Side, baseline_of
+from ignite_bench.comparison.sides import CUT_SHORT, WHOLE_SAMPLES, Side, baseline_of
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.options.precisions import PRECISIONS
@@ -26,6 +26,8 @@ MOST_ROWS_NAMED = 8
 WORKLOAD = {"data": "other data", "parameters": "another number of parameters"} | {
     name: "another " + name.replace("num_", "number of ").replace("_", " ") for name in options_with(Trait.WORK)
 }
+WORKLOAD |= {"accumulate": "another accumulation", "inference": "inference against training"}
+OTHER_SAMPLE_SIZE = 1.1  # in units per sample
 SAID_FOR_THE_SIDE = ("emulated", "emulated_without_hardware", "stall")  # the codes of notices
 
 
@@ -91,14 +93,27 @@ def other_work(side: Side, baseline: Side) -> list[str]:
         differs.discard("batch_size")  # strong scaling
     if differs - {"parameters", "batch_size"}:  # it follows from those
         differs.discard("parameters")
-    return [words for name, words in WORKLOAD.items() if name in differs]
+    unlike = [words for name, words in WORKLOAD.items() if name in differs]
+    if side.unit != baseline.unit and {side.unit, baseline.unit} != WHOLE_SAMPLES:
+        return [*unlike, f"{side.unit} against {baseline.unit}"]
+    sizes = list(filter(None, map(_units_per_sample, (side, baseline))))
+    return unlike + [f"another number of {side.unit} in a sample"] * (
+        len(sizes) > 1 and max(sizes) > OTHER_SAMPLE_SIZE * min(sizes)
+    )
+
+
+def _units_per_sample(side: Side) -> float | None:
+    """A workload's fingerprint does not cover its samples' lengths."""
+    samples = sum(len(run.step_seconds) for run in side.timed) * (side.settings["global_batch_size"] or 0)
+    is_known = samples and side.typical.config.get("workload")
+    return sum(epoch["samples"] for run in side.timed for epoch in run.epochs) / samples if is_known else None
 
 
 def _unlike(side: Side, baseline: Side) -> Iterator[str]:
     if side is baseline or not baseline.speeds:
         return
     if side.settings.get("own_engine") or baseline.settings.get("own_engine"):
-        yield "A result from your own Engine does not record its data or settings. Check that the work is the same."
+        yield "A result from your own Engine or loop records no data or settings. Check that the work is the same."
     differs = [name for name, value in side.settings.items() if value != baseline.settings.get(name)]
     known = [name for name in differs if None not in (side.settings[name], baseline.settings.get(name))]
     if unlike := other_work(side, baseline):
@@ -136,7 +151,7 @@ def _stalls(side: Side) -> Iterator[str]:
     shares = [(run.summary.get("stalled_seconds") or 0) / (sum(run.step_seconds) or 1) for run in runs]
     if any(shares):
         stalled = units.count(sum(map(bool, shares)), "run")
-        yield f"Stalls took up to {max(shares):.0%} of the time in {stalled}, which lowers images/s. Stop other work."
+        yield f"Stalls took up to {max(shares):.0%} of the time in {stalled}, which lowers the rate. Stop other work."
 
 
 def _unpaired(side: Side, baseline: Side) -> Iterator[str]:
@@ -147,7 +162,7 @@ def _unpaired(side: Side, baseline: Side) -> Iterator[str]:
 def _unsteady(side: Side) -> Iterator[str]:
     took_turns = all(run.turns for run in side.timed)
     if (between := spread(side.speeds)) > NOISY and took_turns:
-        yield f"Repeats vary by over {NOISY:.0%}. Taking turns cancels drift in a speed-up, but not in images/s."
+        yield f"Repeats vary by over {NOISY:.0%}. Taking turns cancels drift in a speed-up, but not in the rate."
     elif between > NOISY:
         yield f"Noisy: repeats vary by over {NOISY:.0%}. Stop other work on the machine, or run longer."
     elif between == 0 and len(side.speeds) > 1:
@@ -177,5 +192,5 @@ def _not_repeats(side: Side) -> Iterator[str]:
     processes = [run.process_id for run in side.timed if run.process_id]
     if len(set(processes)) < len(processes):
         yield "Some repeats ran in one process, so the interval may be too narrow. `sweep` starts a fresh one for each."
-    if len(side.timed) > 1 and side.settings.get("own_engine") and not side.settings["model"]:
-        yield "Results from unnamed Engines are taken as repeats. If they are not, name each with attach(model=...)."
+    if len(side.timed) > 1 and side.settings.get("own_engine") and not (side.settings["model"] or side.tags):
+        yield "Results from unnamed Engines or loops are taken as repeats. If they are not, name each with tags=."

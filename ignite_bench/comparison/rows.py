@@ -10,6 +10,7 @@ from ignite_bench.comparison.intervals import Estimate, Ratio, difference, geome
 from ignite_bench.comparison.pairing import speed_ratio
 from ignite_bench.comparison.scaling import Scaling, find_scaling
 from ignite_bench.comparison.sides import Side, baseline_of, repeat_command
+from ignite_bench.results.labels import subject_of
 from ignite_bench.results.records import Record
 
 SAME_WITHIN = 0.05
@@ -21,7 +22,7 @@ class Row:
     label: str
     side: Side
     is_baseline: bool
-    speed: Estimate | None  # images per second
+    speed: Estimate | None  # units per second
     speed_up: Estimate | None  # None for the baseline
     epoch_seconds: float | None
     peak_memory_bytes: float | None
@@ -38,7 +39,8 @@ class Row:
         side = self.side
         return {
             "setting": self.label,
-            **{name: side.typical.config.get(name) for name in ("model", "precision", "dataset_path", "batch_size")},
+            "model": subject_of(side.typical),
+            **{name: side.typical.config.get(name) for name in ("precision", "dataset_path", "batch_size")},
             "ranks": side.typical.world_size,
             "hardware": side.machine["hardware"],
             "runs": len(side.timed),
@@ -57,6 +59,9 @@ class Row:
             "outcome": outcome_of(self.speed_up) if self.speed_up else None,
             "took_turns": any(run.turns for run in side.timed),
             **_with_ends("peak_memory_ratio", self.memory_ratio),
+            "unit": side.unit,
+            "tags": side.typical.config.get("tags"),
+            **{f"latency_{name}_seconds": side.latency(name) for name in ("p50", "p99")},
         }
 
 

@@ -12,12 +12,13 @@ from ignite_bench.options.callables import FROM_PYTHON
 from ignite_bench.options.command_line import as_typed, command_line
 from ignite_bench.options.config import OPTIONS, UNSET, options_with, without
 from ignite_bench.options.option import Trait
-from ignite_bench.results.labels import caveats_of, hardware_words
+from ignite_bench.results.labels import caveats_of, hardware_words, unit_of
 from ignite_bench.results.records import LARGEST, Device, Record
 from ignite_bench.results.result import RunResult
 
 INCIDENTAL = {"platform", "CUDA_VISIBLE_DEVICES"}  # facts of the machine in which repeats may differ
 NOTHING_NEW = ".nothing-new"  # a file in the folder of a sweep whose last command measured nothing
+WHOLE_SAMPLES = {"images", "samples"}  # units that compare with each other
 CUT_SHORT = ("interrupted", "running")
 _BEFORE_THEY_EXISTED = dict.fromkeys(options_with(Trait.FORMERLY_OFF), False)
 
@@ -49,6 +50,14 @@ class Side:
     @cached_property
     def settings(self) -> Record:
         return settings_of(self.typical)
+
+    @property
+    def unit(self) -> str:
+        return unit_of(self.typical)
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return self.typical.tags or {}
 
     @property
     def swept(self) -> Record:
@@ -111,6 +120,11 @@ class Side:
         values: list[Any] = [run.summary.get(name) for run in self.timed]
         return [value for value in values if value is not None]
 
+    def latency(self, percentile: str) -> float | None:
+        """The mean of its runs' figures."""
+        found = [run.summary.get("latency_seconds", {}).get(percentile) for run in self.timed]
+        return fmean(known) if (known := list(filter(None, found))) else None
+
     @property
     def seconds_to_accuracy(self) -> float | None:
         """Only if every run reached the target: the mean of those that did would flatter the side."""
@@ -131,6 +145,7 @@ def settings_of(run: RunResult) -> Record:
     """Every option of this release is in it, so that results of an earlier one still match."""
     options = UNSET | _BEFORE_THEY_EXISTED | {name: _hashable(value) for name, value in run.config.items()}
     settings = without(Trait.FREE_BY_REPEAT | Trait.OUTPUT, options)
+    settings["model"] = settings.pop("workload") or settings["model"]
     if str(settings["model"]).startswith(FROM_PYTHON):  # many functions have the same name
         settings |= {"parameters": run.parameters, "model_fingerprint": run.model_fingerprint}
     return settings | {"ranks": run.world_size, "hosts": _hosts(run), "data": run.dataset.get("fingerprint")}
@@ -173,7 +188,7 @@ def group(runs: Iterable[RunResult], source: str, argument: int, is_folder: bool
     by_setting: dict[Hashable, list[RunResult]] = {}
     for run in runs:
         setting = (run.sweep["id"], run.sweep["position"]) if run.sweep else frozenset(settings_of(run).items())
-        by_setting.setdefault(setting, []).append(run)
+        by_setting.setdefault((setting, frozenset((run.tags or {}).items()), unit_of(run)), []).append(run)
     return [
         Side(source, argument, is_folder, same, _missing_repeats(alike) if is_folder else 0)
         for alike in by_setting.values()

@@ -7,8 +7,11 @@ from ignite_bench.common import units
 from ignite_bench.common.text import printable
 from ignite_bench.comparison.differences import differing
 from ignite_bench.comparison.rows import Row, decimals_for, outcome_of, same_within
+from ignite_bench.comparison.sides import WHOLE_SAMPLES
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.results.records import Record
+
+MIXED_RATES = "units/s"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ def shared_caveats(rows: Sequence[Row]) -> list[str]:
     return [caveat for caveat in timed[0] if all(caveat in caveats for caveats in timed)] if timed else []
 
 
+def rate_title(rows: Sequence[Row]) -> str:
+    found = {row.side.unit for row in rows if row.speed} or {"images"}
+    return printable(f"{max(found)}/s") if len(found) == 1 or found == WHOLE_SAMPLES else MIXED_RATES
+
+
 def figures_table(rows: Sequence[Row]) -> Table:
     shared = shared_caveats(rows)
     columns: dict[str, Callable[[Row], object]] = {
@@ -30,14 +38,16 @@ def figures_table(rows: Sequence[Row]) -> Table:
         "setting": lambda row: row.label,
         "runs": lambda row: str(len(row.side.timed)),
         "epoch time": lambda row: row.epoch_seconds and units.duration(row.epoch_seconds),
-        "images/s": lambda row: row.speed and units.bare_rate(row.speed.value),
+        rate_title(rows): lambda row: row.speed and units.bare_rate(row.speed.value),
         "speed-up (95%)": lambda row: _speed_up(row) if len(rows) > 1 else None,
+        "latency p50": lambda row: (seconds := row.side.latency("p50")) and units.duration(seconds),
+        "latency p99": lambda row: (seconds := row.side.latency("p99")) and units.duration(seconds),
         "scaling efficiency": lambda row: row.scaling and f"{row.scaling.kind} {row.scaling.efficiency.format('.0%')}",
         "peak memory": lambda row: row.peak_memory_bytes and units.memory(row.peak_memory_bytes),
         "accuracy": lambda row: None if row.accuracy is None else f"{row.accuracy:.1%}",
         "change, points (95%)": lambda row: row.accuracy_change and row.accuracy_change.times(100).format("+.1f"),
         "time to accuracy": _time_to_accuracy,
-        "notes": lambda row: _notes(row, shared),
+        "notes": lambda row: _notes(row, shared, names_unit=rate_title(rows) == MIXED_RATES),
     }
     cells = {name: [printable(cell(row) or "") for row in rows] for name, cell in columns.items()}
     filled = {name: column for name, column in cells.items() if any(column)}
@@ -80,8 +90,11 @@ def _time_to_accuracy(row: Row) -> str | None:
     return f"not reached in {runs - reached} of {runs}" if reached else "not reached"
 
 
-def _notes(row: Row, shared: Sequence[str]) -> str:
-    notes = [*row.side.mishaps, *(caveat for caveat in row.side.caveats if caveat not in shared)]
+def _notes(row: Row, shared: Sequence[str], names_unit: bool) -> str:
+    notes = [row.side.unit] * names_unit + [
+        *row.side.mishaps,
+        *(caveat for caveat in row.side.caveats if caveat not in shared),
+    ]
     if row.speed_up and not row.speed_up.excludes(1):
         notes.append(same_within(row.speed_up) if outcome_of(row.speed_up) == "same" else outcome_of(row.speed_up))
     return ", ".join(notes)

@@ -39,7 +39,10 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     if not baseline.speed:
         return [f"{baseline.label} has no valid speed ({', '.join(baseline.side.mishaps)}), so there is no speed-up."]
     if len(rows) == 1:
-        sentences = [f"{baseline.label} trains at {units.rate(baseline.speed.value)}{caveats(baseline)}."]
+        verb = "runs" if baseline.side.settings["inference"] else "trains"
+        sentences = [
+            f"{baseline.label} {verb} at {units.rate(baseline.speed.value, baseline.side.unit)}{caveats(baseline)}."
+        ]
     elif len(rows) == 2:
         sentences = [_against(row, baseline) for row in rows if row is not baseline]
     elif best is None:

@@ -11,6 +11,7 @@ from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.placement import Placement, slurm_notices
 from ignite_bench.launch.start import run_being_resumed, start_ranks
 from ignite_bench.options.config import RunConfig
+from ignite_bench.options.kinds import Tags
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.results.file import ResultFile
 from ignite_bench.results.notices import notice
@@ -31,7 +32,9 @@ def launch_run(
     """`config` and `placement` come from `place`."""
     has_rank_0 = placement is None or placement.has_rank_0
     output = expanded(config.output) if config.output and has_rank_0 else None
-    builder = ResultBuilder(config=config.to_dict(), given_options=given_options, sweep=sweep)
+    builder = ResultBuilder(
+        config=config.to_dict(), given_options=given_options, sweep=sweep, tags=Tags.as_dict(config.tags) or None
+    )
     if placement:
         builder.update(world_size=placement.world_size, **placement.control.fields)
     if run_id := output and run_being_resumed(output, config, given_options):

@@ -28,6 +28,7 @@ from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.meeting import POLL_SECONDS, Meeting
 from ignite_bench.launch.placement import Placement
 from ignite_bench.machine.telemetry import SUPERVISORS_GPUS, gpus_held_here
+from ignite_bench.options.callables import stored_name
 from ignite_bench.options.config import RunConfig
 
 T = TypeVar("T")
@@ -125,7 +126,8 @@ def supervise(
         order = cloudpickle.dumps((job, config))  # unlike pickle, it can send a function from a notebook
     except Exception as error:
         raise ConfigError(
-            f"--model {config.model_name} cannot be sent to another process: {error}. "
+            f"--{'workload' if config.workload else 'model'} {stored_name(config.subject)} "
+            f"cannot be sent to another process: {error}. "
             "Define it so that it holds no open files or locks, or give package.module:factory."
         ) from error
     if torch.cuda.is_initialized():  # what an earlier run left in the cache is not free for our ranks

@@ -81,6 +81,19 @@ def preserved_random_state(device: torch.device) -> AbstractContextManager[None]
 
 
 @contextmanager
+def leaving_no_trace(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """For a trial pass, after which running statistics and the random state are as before."""
+    saved = {name: value.clone() for name, value in model.named_buffers() if not torch.nn.parameter.is_lazy(value)}
+    try:
+        with preserved_random_state(device):
+            yield
+    finally:
+        for name, value in saved.items():
+            if model.get_buffer(name).shape == value.shape:  # else it is a cache that has grown
+                model.get_buffer(name).detach().copy_(value)
+
+
+@contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
     """torch has an older and a newer set of switches, whose getters raise when the two disagree. Keep both."""
     backends: Any = torch.backends

@@ -1,6 +1,16 @@
-"""Naming a model that was given as an object."""
+"""Naming a model or workload that was given as an object."""
+
+from typing import Any
 
 FROM_PYTHON = "<python>:"  # before the stored name of a model that was given as an object
+
+
+def is_from_python(value: object) -> bool:
+    return not isinstance(value, str | None)
+
+
+def stored_name(value: object) -> Any:
+    return python_name(value) if is_from_python(value) else value
 
 
 def python_name(model: object) -> str:

@@ -16,6 +16,9 @@ def waits_in_every_step(config: Mapping[str, Any]) -> bool:
 def obstacle_to_capture(config: Mapping[str, Any]) -> str | None:
     """For resolved options: the cause and the remedy, as they follow "--cuda_graph cannot capture"."""
     obstacles = {
+        "--workload, whose batches may vary in shape. Use --compile reduce-overhead.": config.get("workload"),
+        "--inference. Use --compile reduce-overhead.": config.get("inference"),
+        "--accumulate. Use --compile, or a larger --batch_size.": config.get("accumulate", 1) > 1,
         "Apex, which decides on the host and takes the rate as a number. Use a native precision and --optimizer sgd.": (
             _uses_apex_amp(config) or config["optimizer"] == "apex_sgd"
         ),

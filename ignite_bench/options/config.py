@@ -7,10 +7,10 @@ from typing import Any, NoReturn, get_args
 
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.options import declarations as groups
-from ignite_bench.options.callables import python_name
+from ignite_bench.options.callables import stored_name
 from ignite_bench.options.declarations import Open
 from ignite_bench.options.option import Option, Trait, find_option, parse_option
-from ignite_bench.options.recipes import DEFAULT_RECIPE, RECIPES, Recipe
+from ignite_bench.options.recipes import ADAMW_DEFAULTS, DEFAULT_RECIPE, RECIPES, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,12 @@ class _AllOptions(
 
     @property
     def model_name(self) -> Any:
-        return python_name(self.model) if callable(self.model) else self.model
+        return stored_name(self.model)
+
+    @property
+    def subject(self) -> Any:
+        """What is trained, as it was given."""
+        return self.workload or self.model
 
     @property
     def uses_apex_amp(self) -> bool:
@@ -40,7 +45,7 @@ class _AllOptions(
         return self.uses_apex_amp or self.optimizer == "apex_sgd"
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"model": self.model_name}
+        return vars(self) | {"model": self.model_name, "workload": stored_name(self.workload)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,12 @@ class RunConfig(_AllOptions[None]):
         self._check_combinations()
 
     def _check_combinations(self) -> None:
+        if self.workload:
+            self.refuse(Trait.NEEDS_IMAGES, "applies to the built-in image classifiers, not to --workload")
+        if self.inference:
+            self.refuse(Trait.NEEDS_TRAINING | Trait.BUILDS_OPTIMIZER, "applies to training, not to --inference")
+        if self.dataset_path is None:
+            self.refuse(Trait.PICKS_LABELS, "needs a dataset's path")
         if self.dataset == "synthetic" and self.dataset_path is not None:
             raise ConfigError("--dataset synthetic reads no files. Leave out either the path or --dataset.")
         if self.dataset not in (None, "synthetic") and self.dataset_path is None:
@@ -67,6 +78,17 @@ class RunConfig(_AllOptions[None]):
             raise ConfigError("--target_accuracy needs evaluation. Leave out --evaluate none.")
         if self.resume and self.checkpoint_dir is None:
             raise ConfigError("--resume needs the checkpoints' folder. Add --checkpoint_dir.")
+
+    def refuse(self, traits: Trait, cause: str) -> None:
+        """Raises if an option with one of `traits` is given."""
+        for name in options_with(traits):
+            if getattr(self, name) != UNSET[name]:
+                raise ConfigError(f"--{name} {cause}. Leave it out.")
+
+    def optimizer_defaults(self) -> dict[str, Any]:
+        defaults = {name: self.chosen_recipe.defaults.get(name) for name in options_with(Trait.BUILDS_OPTIMIZER)}
+        fused = {"fused_optimizer": not self.stock or self.optimizer == "apex_sgd"}
+        return defaults | fused | (ADAMW_DEFAULTS if self.optimizer == "adamw" else {})
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "RunConfig":
@@ -89,8 +111,20 @@ class Settings(_AllOptions[NoReturn]):
     """The options of a run once none is open. None now means that an option does not apply."""
 
     def __post_init__(self) -> None:
-        if unresolved := [f.name for f in fields(self) if Open in get_args(f.type) and getattr(self, f.name) is None]:
+        idle = Trait.NEEDS_IMAGES if self.workload else Trait.NONE
+        idle |= Trait.BUILDS_OPTIMIZER if (self.workload or self.inference) and not self.optimizer else Trait.NONE
+        needed = [f.name for f in fields(self) if Open in get_args(f.type) and f.name not in options_with(idle)]
+        if unresolved := [name for name in needed if getattr(self, name) is None]:
             raise TypeError(f"Nothing has resolved {', '.join(unresolved)}.")
+
+    @property
+    def step_size(self) -> int:
+        """The samples that a rank takes in a step."""
+        return self.batch_size * self.accumulate
+
+    @property
+    def world_size(self) -> int:
+        return self.global_batch_size // self.step_size
 
 
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(_AllOptions)}

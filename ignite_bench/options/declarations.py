@@ -8,7 +8,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, TypeVar
 
-from ignite_bench.options.kinds import Choice, DeviceName, Integer, LossScale, Model, Number, Share, Switch, Text
+from ignite_bench.options.kinds import (
+    Choice,
+    ColumnName,
+    DeviceName,
+    Integer,
+    LossScale,
+    Model,
+    Number,
+    Share,
+    Switch,
+    Tags,
+    Text,
+    WorkloadFactory,
+)
 from ignite_bench.options.option import Trait as T
 from ignite_bench.options.option import option
 from ignite_bench.options.precisions import PRECISIONS
@@ -17,6 +30,7 @@ from ignite_bench.options.recipes import RECIPES
 Open = TypeVar("Open", covariant=True)
 
 WARMUP_STEPS = {"cuda": 10, "cpu": 2}
+DATASET_KINDS = ("cifar10", "cifar100", "folders", "parquet", "webdataset", "arrays", "synthetic")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -24,22 +38,35 @@ COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-
 class WorkloadOptions(Generic[Open]):
     dataset_path: str | None = option(Text("PATH"), T.LOCATION)
     """The dataset's folder or archive, or a folder to download it into. Default: synthetic data."""
-    recipe: str | Open = option(Choice(tuple(RECIPES)), T.WORK)
+    workload: Any = option(WorkloadFactory())
+    """A function that returns your own Workload: a model, data and a loss. Default: image classification."""
+    recipe: str | Open = option(Choice(tuple(RECIPES)), T.WORK | T.NEEDS_IMAGES)
     """Named set of defaults. Default: cifar100."""
-    model: str | Callable[..., Any] | Open = option(Model(), T.WORK)
+    model: str | Callable[..., Any] | Open = option(Model(), T.WORK | T.NEEDS_IMAGES)
     """A torchvision classifier such as resnet50, timm:NAME, or package.module:factory."""
-    dataset: str | Open = option(Choice(("cifar10", "cifar100", "folders", "synthetic")), T.FOR_DOCTOR)
+    dataset: str | Open = option(Choice(DATASET_KINDS), T.FOR_DOCTOR | T.NEEDS_IMAGES)
     """Which dataset to read or download. Default: recognised from the files, else from the folder's name."""
-    skip_corrupt: bool = option(Switch(), default=False)
+    labels: str | None = option(Text("FILE"), T.LABELLING)
+    """The table or list that gives classes or splits, or a pattern for several; `folders` or `subfolders` to go by
+    those alone. Default: recognised from the files."""
+    image_column: str | None = option(ColumnName(), T.LABELLING)
+    """The column that names or holds the images, by its title or its number from 1. Default: recognised."""
+    label_column: str | None = option(ColumnName(), T.LABELLING)
+    """The column that holds the classes. Default: recognised."""
+    skip_corrupt: bool = option(Switch(), T.NEEDS_IMAGES, default=False)
     """Skip and count image files that cannot be read."""
-    image_size: int | Open = option(Integer(1, 4096), T.WORK | T.FOLLOWS_DATA)
+    image_size: int | Open = option(Integer(1, 4096), T.WORK | T.FOLLOWS_DATA | T.NEEDS_IMAGES)
     """Side of the model's input in pixels. Under the default recipe it follows the data."""
-    num_classes: int | Open = option(Integer(2, 1_000_000), T.WORK)
+    num_classes: int | Open = option(Integer(2, 1_000_000), T.WORK | T.NEEDS_IMAGES)
     """Outputs of the model. Default: from --recipe if given, else from the data."""
     batch_size: int | Open = option(Integer(1), T.WORK)
-    """Images per step and device."""
+    """Samples per forward pass and device; 32 for --workload."""
     global_batch_size: int | Open = option(Integer(1))
-    """Images per step on all ranks, instead of --batch_size."""
+    """Samples per step on all ranks, instead of --batch_size."""
+    accumulate: int = option(Integer(1, 65536), T.WORK | T.NEEDS_TRAINING, default=1)
+    """Batches whose gradients make one step. Default: 1."""
+    inference: bool = option(Switch(), T.WORK, default=False)
+    """Time the forward pass alone, in evaluation mode, and report its latency too."""
     seed: int | Open = option(Integer(0, 2**63 - 1), T.FREE_BY_REPEAT)
     """Decides the first weights, data order and augmentation."""
 
@@ -47,7 +74,7 @@ class WorkloadOptions(Generic[Open]):
 @dataclass(frozen=True, kw_only=True)
 class LengthOptions(Generic[Open]):
     max_epochs: int | Open = option(Integer(1), T.LENGTH)
-    """Epochs to train; 2 for synthetic data on a CPU."""
+    """Epochs to train; 2 for synthetic data on a CPU, 1 for --workload."""
     epoch_length: int | None = option(Integer(1), T.LENGTH)
     """Shorten each epoch to this many steps. Default: the whole training set; 4 for synthetic data on a CPU."""
     max_time: float | None = option(Number(zero_allowed=False), T.LENGTH)
@@ -56,19 +83,19 @@ class LengthOptions(Generic[Open]):
     """Steps run, then undone, before the clock starts. Default: 10 on CUDA, 2 on a CPU."""
     evaluate: str | Open = option(Choice(("end", "epoch", "none")), T.FOLLOWS_DATA)
     """When to measure accuracy; always outside the clock."""
-    target_accuracy: float | None = option(Share())
+    target_accuracy: float | None = option(Share(), T.NEEDS_TRAINING)
     """Evaluate each epoch, stop at this test accuracy, and report the time that it took."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Generic[Open]):
-    optimizer: str | Open = option(Choice(("sgd", "adamw", "apex_sgd")))
+    optimizer: str | Open = option(Choice(("sgd", "adamw", "apex_sgd")), T.BUILDS_OPTIMIZER)
     """apex_sgd is NVIDIA Apex's FusedSGD."""
-    lr: float | Open = option(Number())
+    lr: float | Open = option(Number(), T.BUILDS_OPTIMIZER)
     """The learning rate; 0.001 for adamw."""
-    momentum: float | None = option(Number(below=1))
+    momentum: float | None = option(Number(below=1), T.BUILDS_OPTIMIZER)
     """SGD's momentum."""
-    weight_decay: float | Open = option(Number())
+    weight_decay: float | Open = option(Number(), T.BUILDS_OPTIMIZER)
     """The weight decay; 0.01 for adamw."""
     lr_schedule: str | Open = option(Choice(("constant", "linear", "cosine")))
     """How the rate falls to 0 over the run, step by step."""
@@ -93,15 +120,15 @@ class PrecisionOptions(Generic[Open]):
 class SpeedOptions(Generic[Open]):
     stock: bool = option(Switch(), default=False)
     """Plain PyTorch: turn off every speed-up not named, except cuDNN autotuning."""
-    resident_data: bool | Open = option(Switch(), T.SPEED_UP)
+    resident_data: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_IMAGES)
     """Keep the images on the device and augment them by the batch. Default: on."""
-    prefetch: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_PHOTOS)
+    prefetch: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_IMAGES | T.NEEDS_PHOTOS)
     """Keep photographs uint8 until they are on the device, and overlap the copy. Default: on."""
-    fast_crops: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_PHOTOS | T.FORMERLY_OFF)
+    fast_crops: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_IMAGES | T.NEEDS_PHOTOS | T.FORMERLY_OFF)
     """Decode a JPEG only down to its crop, and resize it with torch, within 1/255. Default: on."""
     channels_last: bool | Open = option(Switch(), T.SPEED_UP)
     """Store images and weights with channels innermost. Default: on."""
-    fused_optimizer: bool | Open = option(Switch(), T.SPEED_UP)
+    fused_optimizer: bool | Open = option(Switch(), T.SPEED_UP | T.BUILDS_OPTIMIZER)
     """Update all weights in one kernel. Default: on."""
     lower_convs: bool | Open = option(Switch(), T.SPEED_UP | T.FOLLOWS_PRECISION)
     """Compute most 1x1 and 3x3 convolutions as matrix products. Default: on for a CPU, off on CUDA."""
@@ -135,12 +162,14 @@ class DeviceOptions(Generic[Open]):
     """The address of machine 0."""
     master_port: int | None = option(Integer(1, 65535), T.LOCATION | T.NEEDS_BACKEND)
     """The port on machine 0. Default: 29500, or any free one on a single machine."""
-    sync: str | None = option(Choice(("allreduce", "fp16", "powersgd", "partial")), T.NEEDS_BACKEND)
+    sync: str | None = option(Choice(("allreduce", "fp16", "powersgd", "partial")), T.NEEDS_BACKEND | T.NEEDS_TRAINING)
     """What ranks exchange: gradients whole, in fp16 or as low-rank factors, or one part of the weights a step. Default:
     allreduce."""
-    bucket_mb: int | None = option(Integer(1, 65536), T.NEEDS_BACKEND)
+    bucket_mb: int | None = option(Integer(1, 65536), T.NEEDS_BACKEND | T.NEEDS_TRAINING)
     """MiB of gradients per message. Default: DDP's 25."""
-    sync_bn: bool = option(Switch(), T.NEEDS_BACKEND | T.NEEDS_GPU, default=False)
+    find_unused_parameters: bool = option(Switch(), T.NEEDS_BACKEND | T.NEEDS_TRAINING, default=False)
+    """Let DDP look for parameters without a gradient in every step. Default: only if a trial step shows some."""
+    sync_bn: bool = option(Switch(), T.NEEDS_BACKEND | T.NEEDS_GPU | T.NEEDS_TRAINING, default=False)
     """Batch norm over the global batch; CUDA only."""
     timeout: float | None = option(Number(zero_allowed=False, below=1e6), T.LOCATION | T.NEEDS_BACKEND)
     """Seconds that a rank waits for the others. Default: 600."""
@@ -152,6 +181,8 @@ class OutputOptions(Generic[Open]):
     """The result file. Default: a new file under runs/ (from Python, no file)."""
     overwrite: bool = option(Switch(), T.DESTINATION, default=False)
     """Replace existing results, traces and checkpoints."""
+    tags: str | None = option(Tags(), T.DESTINATION)
+    """Stored in the result. Runs with other tags are other sides of a comparison, and are named by them."""
     phases: bool | Open = option(Switch())
     """Time the phases of a step, at a small cost in throughput."""
     diagnose: bool = option(Switch(), T.OUTPUT | T.ON_FOR_ALL_RANKS, default=False)
@@ -165,7 +196,7 @@ class OutputOptions(Generic[Open]):
     resume: bool = option(Switch(), T.DESTINATION | T.ON_FOR_ALL_RANKS, default=False)
     """Continue from --checkpoint_dir, or start afresh if it is empty."""
     log_every: int | None = option(Integer(0), T.OUTPUT)
-    """Print step time, images/s and loss for every N steps. Default: 0, which prints none."""
+    """Print step time, speed and loss for every N steps. Default: 0, which prints none."""
     quiet: bool = option(Switch(), T.DESTINATION, default=False)
     """Show no progress; from Python, no summary either."""
     debug: bool = option(Switch(), T.DESTINATION | T.FOR_DOCTOR, default=False)

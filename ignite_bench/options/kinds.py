@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -151,6 +152,46 @@ class Model:
 
     def parse(self, value: object) -> object:
         return value if callable(value) else Text(self.placeholder).parse(value)
+
+
+@dataclass(frozen=True)
+class WorkloadFactory:
+    placeholder = "MODULE:FACTORY"
+
+    def parse(self, value: object) -> object:
+        if callable(value) or hasattr(value, "loss") or (isinstance(value, str) and re.fullmatch(".+:.+", value)):
+            return value
+        raise ValueError(f"must be package.module:factory, a function or a Workload, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class ColumnName:
+    placeholder = "NAME|N"
+
+    def parse(self, value: object) -> str:
+        return Text("column").parse(str(value) if isinstance(value, int) else value)
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Stored as it is typed, since every option is one plain value."""
+
+    placeholder = "KEY=VALUE,..."
+
+    def parse(self, value: object) -> str | None:
+        pairs = (
+            [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else str(value).split(",")
+        )
+        if not all(re.fullmatch(r"\s*[^\s=,][^=,]*=[^,]+", pair) for pair in pairs):
+            raise ValueError(f"must be KEY=VALUE pairs with commas only between them, not {value!r}.")
+        if len(self.as_dict(text := ",".join(pairs))) < len(pairs):
+            raise ValueError(f"names a key twice in {text!r}. Keep one.")
+        return text or None
+
+    @staticmethod
+    def as_dict(text: str | None) -> dict[str, str]:
+        pairs = (pair.partition("=") for pair in text.split(",")) if text else ()
+        return {key.strip(): value.strip() for key, _, value in pairs}
 
 
 @dataclass(frozen=True)

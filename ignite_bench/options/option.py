@@ -31,10 +31,15 @@ class Trait(Flag):
     NEEDS_BACKEND = auto()
     NEEDS_GPU = auto()
     NEEDS_PHOTOS = auto()
+    NEEDS_IMAGES = auto()  # the built-in workload; with --workload it stays None
+    NEEDS_TRAINING = auto()
+    BUILDS_OPTIMIZER = auto()  # it stays None where there is none to build
+    PICKS_LABELS = auto()
     FOR_DOCTOR = auto()
     FORMERLY_OFF = auto()  # on by default, but a result from before it existed ran without it
 
     LOCATION = FREE_ON_RESUME | FREE_BY_RANK | FREE_BY_REPEAT | FOR_DOCTOR  # where data and other nodes are
+    LABELLING = PICKS_LABELS | NEEDS_IMAGES | FOR_DOCTOR
     DESTINATION = OUTPUT | NEVER_SWEPT  # where and how the output goes
 
 

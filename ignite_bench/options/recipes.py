@@ -34,6 +34,8 @@ class Recipe:
 
 
 DEFAULT_RECIPE = "cifar100"
+ADAMW_DEFAULTS = {"lr": 0.001, "weight_decay": 0.01, "momentum": None}  # the recipes' values are SGD's
+OWN_WORKLOAD_DEFAULTS = {"batch_size": 32, "max_epochs": 1}
 
 _SHARED = {
     "seed": 0,

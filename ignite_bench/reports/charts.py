@@ -17,7 +17,7 @@ from ignite_bench.common.extras import import_extra
 from ignite_bench.common.text import printable
 from ignite_bench.comparison.rows import Row
 from ignite_bench.comparison.scaling import ranks
-from ignite_bench.comparison.tables import shared_caveats
+from ignite_bench.comparison.tables import rate_title, shared_caveats
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, and four more.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6a51a3", "#8c6d31", "#555555", "#b5b500")
@@ -69,7 +69,7 @@ def _throughput(axes: Any, rows: Rows) -> None:
     reach = max(row.speed.high or 0 for row in rows if row.speed)
     axes.set_xlim(0, 1.05 * max(largest, min(reach, 2 * largest)))
     _name_bars(axes, rows, [units.bare_rate(row.speed.value) for row in rows if row.speed])
-    axes.set_xlabel("images/s" + ("; dots are runs, lines 95% intervals" if reach else ""))
+    axes.set_xlabel(rate_title(rows) + ("; dots are runs, lines 95% intervals" if reach else ""))
 
 
 def _phases(axes: Any, rows: Rows) -> None:

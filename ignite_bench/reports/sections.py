@@ -6,7 +6,8 @@ from ignite_bench.comparison.sides import repeat_command
 from ignite_bench.comparison.tables import Table, shared_table
 
 METHOD = (
-    "Images/s is all images over all measured time, data loading included; warm-up and evaluation are outside it. "
+    "Throughput is all images, or other units, over all measured time, data loading included; "
+    "warm-up and evaluation are outside it. "
     "A row shows the geometric mean of its runs, and their largest peak memory. Intervals are 95% intervals from "
     "whole runs, never from steps. Runs that took turns give one ratio for each repeat."
 )

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite_bench.common import units
-from ignite_bench.common.text import wrapped
+from ignite_bench.common.text import few, printable, wrapped
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
-from ignite_bench.results.labels import caveats_of, hardware_words, title_of
+from ignite_bench.results.labels import MOST_CLASSES_NAMED, caveats_of, hardware_words, size_words, title_of, unit_of
 from ignite_bench.results.limits import launch_remedy
 from ignite_bench.results.result import RunResult
 
 LABEL_WIDTH = 15
+SHARES = ("accuracy", "top5")
 
 Rows = list[tuple[str, str]]
 Figures = Mapping[str, Any]  # of a run with steps, where those that are read are not None
@@ -59,7 +60,7 @@ def _epoch_lines(result: RunResult) -> list[str]:
     else:
         text = "not measured, as no epoch finished"
     lines = [f"Mean elapsed time for 1 epoch: {text}"]
-    if summary["shortened"]:
+    if summary["estimated_full_epoch_seconds"]:
         estimate = units.rough_duration(summary["estimated_full_epoch_seconds"])
         lines.append(f"Estimate for a full epoch of {result.dataset['full_epoch_steps']:,} steps: {estimate}")
     return lines
@@ -74,7 +75,8 @@ def _speed_rows(result: RunResult) -> Rows:
         memory_kind += ", on the largest rank"
     peak = summary["peak_memory_bytes"]
     return [
-        ("Throughput", units.rate(summary["samples_per_second"])),
+        ("Throughput", units.rate(summary["samples_per_second"], unit_of(result))),
+        *_latency_rows(result),
         *_utilisation_rows(result),
         *_limit_rows(result),
         ("Step time", f"median {median}, p95 {p95} ({units.count(len(result.step_seconds), 'step')})"),
@@ -82,6 +84,13 @@ def _speed_rows(result: RunResult) -> Rows:
         ("Peak memory", f"{units.memory(peak)} {memory_kind}" if peak else "not measured, as no epoch finished"),
         *_energy_rows(result),
     ]
+
+
+def _latency_rows(result: RunResult) -> Rows:
+    percentiles = [
+        f"{name} {units.duration(seconds)}" for name, seconds in result.summary.get("latency_seconds", {}).items()
+    ]
+    return [("Latency", f"{', '.join(percentiles)} for a batch, without the wait for it")] if percentiles else []
 
 
 def _utilisation_rows(result: RunResult) -> Rows:
@@ -114,11 +123,11 @@ def _energy_rows(result: RunResult) -> Rows:
     joules = [each for gpu in result.telemetry if (each := gpu["joules_per_image"]) is not None]
     if len(joules) < result.world_size:
         return []
-    return [("GPU energy", f"{sum(joules) / len(joules):.3g} J per image")]
+    return [("GPU energy", f"{sum(joules) / len(joules):.3g} J per {unit_of(result).removesuffix('s')}")]
 
 
 def _learning_rows(result: RunResult) -> Rows:
-    rows = [(split.capitalize(), _scores(scores)) for split, scores in result.metrics.items()]
+    rows = [(split.capitalize(), _scores(scores, unit_of(result))) for split, scores in result.metrics.items()]
     if target := result.config.get("target_accuracy"):
         seconds, epochs = result.summary["seconds_to_accuracy"], result.summary["epochs_to_accuracy"]
         took = f"reached after {units.duration(seconds)} of training, in epoch {epochs}" if seconds else "not reached"
@@ -126,7 +135,9 @@ def _learning_rows(result: RunResult) -> Rows:
     if scale := result.config["loss_scale"]:
         kind = scale if scale == "dynamic" else f"fixed at {scale:g}"
         # An epoch that was broken off has no accuracy, and its skipped steps were not counted either.
-        steps = sum(epoch["steps"] for epoch in result.epochs if epoch["accuracy"] is not None)
+        is_whole = result.status == "completed"
+        counted = [epoch for epoch in result.epochs if is_whole or epoch["complete"] or epoch["accuracy"] is not None]
+        steps = sum(epoch["steps"] for epoch in counted)
         rows.append(("Loss scaling", f"{kind}; skipped {result.skipped_steps:,} of {steps:,} steps" if steps else kind))
     return rows
 
@@ -140,13 +151,18 @@ def _phase_rows(result: RunResult) -> Rows:
     ]
 
 
-def _scores(scores: Figures) -> str:
+def _scores(scores: Figures, unit: str) -> str:
     if not scores["samples"]:
-        return "not measured, as no image could be read"
-    loss = math.nan if scores["loss"] is None else scores["loss"]
-    return (
-        f"accuracy {scores['accuracy']:.2%}, top-5 {scores['top5']:.2%}, loss {loss:.4f}"
-        f" ({units.count(scores['samples'], 'image')})"
+        return "not measured, as nothing could be read"
+    numbers = {name: value for name, value in scores.items() if isinstance(value, int | float | None)}
+    figures = [
+        f"{'top-5' if name == 'top5' else name} "
+        + format(math.nan if value is None else value, ".2%" if name in SHARES else ".4f")
+        for name, value in numbers.items()
+        if name != "samples"
+    ]
+    return printable(
+        f"{', '.join(figures)} ({scores['samples']:,} {unit.removesuffix('s' * (scores['samples'] == 1))})"
     )
 
 
@@ -154,7 +170,7 @@ def _rank_rows(result: RunResult) -> Rows:
     if not result.ranks:
         return []
     hosts = units.count(len({rank["host"] for rank in result.ranks}), "host")
-    sync = result.config["sync"]
+    sync = result.config["sync"] or "each works alone"
     if sent := result.summary.get("sync_bytes_per_step"):
         sync += f" sends {units.memory(sent)} a step"
     if result.config["sync_bn"]:
@@ -163,27 +179,48 @@ def _rank_rows(result: RunResult) -> Rows:
 
 
 def _setting_rows(result: RunResult) -> Rows:
-    config, dataset, environment = result.config, result.dataset, result.environment
+    config, environment = result.config, result.environment
     switched_on = [name for name in options_with(Trait.SPEED_UP) if config.get(name)]
     speed_ups = [name if config[name] is True else f"{name} {config[name]}" for name in switched_on]
     device = f"{config['device']}: {hardware_words(environment)}, {units.count(config['threads'], 'thread')}"
     if config["num_workers"]:
         device += f", {units.count(config['num_workers'], 'loader worker')}"
-    images = f"{dataset['train_samples']:,} training and {dataset['test_samples']:,} test images"
-    rates = ", ".join(
-        f"{name} {config[name]:g}" for name in ("lr", "momentum", "weight_decay") if config[name] is not None
-    )
-    if config["lr_schedule"] != "constant":
-        rates += f", {config['lr_schedule']} decay"
     return [
         ("Device", f"{device}; torch {environment['versions']['torch']}"),
         *_rank_rows(result),
-        ("Data", f"{dataset['name']}, {images}; {config['image_size']} px, {config['num_classes']} classes"),
-        ("Recipe", f"{config['recipe']}; {config['optimizer']} with {rates}; seed {config['seed']}"),
+        *_data_rows(result),
+        _recipe_row(result.config),
         ("Speed-ups", ", ".join(speed_ups) or "none"),
+        *([("Tags", printable(config["tags"]))] if config.get("tags") else []),
         *(("Resumed", f"after epoch {each['after_epoch']}, at {each['at']}") for each in result.restarts or []),
         _file_row(result),
     ]
+
+
+def _data_rows(result: RunResult) -> Rows:
+    config, dataset = result.config, result.dataset
+    if config.get("workload"):
+        return [("Data", printable(f"{dataset['name']}, {dataset['format']}, {size_words(dataset, 'samples')}"))]
+    rows = [
+        (
+            "Data",
+            f"{dataset['name']}, {size_words(dataset)}; {config['image_size']} px, {config['num_classes']} classes",
+        )
+    ]
+    if dataset.get("class_names"):
+        rows += [
+            ("Classes", few(dataset["class_names"], MOST_CLASSES_NAMED)),
+            ("Labels", f"from {dataset['labels_from']}"),
+        ]
+    return [(label, printable(text)) for label, text in rows]
+
+
+def _recipe_row(config: Figures) -> tuple[str, str]:
+    rates = [f"{name} {config[name]:g}" for name in ("lr", "momentum", "weight_decay") if config[name] is not None]
+    optimizer = f"{config['optimizer']} with {', '.join(rates)}" if rates else "the workload's optimizer"
+    optimizer += f", {config['lr_schedule']} decay" * (config["lr_schedule"] != "constant")
+    parts = [config["recipe"], None if config.get("inference") else optimizer, f"seed {config['seed']}"]
+    return "Recipe", "; ".join(filter(None, parts))
 
 
 def _file_row(result: RunResult) -> tuple[str, str]:

@@ -34,7 +34,9 @@ class Means:
     data_can_be_resident: bool
 
 
-def diagnose(parts: Parts, config: Record, means: Means) -> Record:
+def diagnose(
+    parts: Parts, config: Record, means: Means, units_per_step: float | None = None, unit: str = "images"
+) -> Record:
     # The loader cannot cost more than it takes alone; any rest is the machine's drift.
     waiting = min(max(parts.run_seconds - parts.resident_seconds, 0), parts.loader_seconds)
     communication = max(parts.resident_seconds - parts.solo_seconds, 0)
@@ -58,10 +60,10 @@ def diagnose(parts: Parts, config: Record, means: Means) -> Record:
 
     explained = parts.resident_seconds + waiting
     gain = max(explained / seconds, 1.0)  # a part that was timed in a slow moment is no ceiling
-    rate = gain * config["global_batch_size"] / parts.run_seconds
+    rate = gain * (units_per_step or config["global_batch_size"]) / parts.run_seconds
     alone = f"the loader takes {units.duration(parts.loader_seconds)} a batch and the step "
     alone += units.duration(parts.resident_seconds)
-    if config["backend"]:
+    if config["backend"] and not config.get("inference"):
         alone += f" ({units.duration(parts.solo_seconds)} without gradient sync"
         alone += ", but with --sync_bn's exchanges)" if config["sync_bn"] else ")"
     if abs(explained / parts.run_seconds - 1) > UNEXPLAINED_SHARE:
@@ -78,7 +80,7 @@ def diagnose(parts: Parts, config: Record, means: Means) -> Record:
         **asdict(parts),
         "findings": [
             f"A step of the run took {units.duration(parts.run_seconds)}. Alone, {alone}.",
-            f"{remedy}, it would reach {units.rate(rate)}, {gain:.2f} times its speed.",
+            f"{remedy}, it would reach {units.rate(rate, unit)}, {gain:.2f} times its speed.",
             f"The step alone does {units.flops(achieved)}, {use:.0%} of the "
             f"{units.flops(parts.matrix_flops_per_second)} measured for matrix products"
             f"{' in fp32, which emulation uses' if config['emulate'] else ''}.",
@@ -94,7 +96,7 @@ def _for_input(config: Record, means: Means) -> str:
         return "--resident_data"
     if config["num_workers"] < means.cores:
         return f"--num_workers {min(means.cores, max(2, 2 * config['num_workers']))}"
-    if not config["prefetch"]:
+    if config["prefetch"] is False:
         return "--prefetch"
     return "more cores, faster storage or smaller files, as every core already has a loader worker"
 
@@ -102,7 +104,7 @@ def _for_input(config: Record, means: Means) -> str:
 def _for_communication(config: Record) -> str:
     if config["sync"] == "allreduce":
         return "--sync fp16, which sends half the bytes; `doctor --backend` tests the links"
-    return f"--batch_size {2 * config['batch_size']}, which sends the same bytes for twice the images"
+    return f"--batch_size {2 * config['batch_size']}, which sends the same bytes for twice the samples"
 
 
 def _for_compute(config: Record, means: Means, use: float) -> str:

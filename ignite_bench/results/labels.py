@@ -1,7 +1,10 @@
 """The words that name a run, and those that must stand beside its figures."""
 
-from ignite_bench.results.records import Environment
+from ignite_bench.common.text import few
+from ignite_bench.results.records import DatasetFacts, Environment
 from ignite_bench.results.result import RunResult
+
+MOST_CLASSES_NAMED = 10
 
 
 def caveats(*, synthetic: bool, shortened: bool, emulated: bool) -> list[str]:
@@ -10,10 +13,35 @@ def caveats(*, synthetic: bool, shortened: bool, emulated: bool) -> list[str]:
     return [words for words, is_true in applies.items() if is_true]
 
 
+def subject_of(result: RunResult) -> str | None:
+    name: str | None = result.config.get("model") or result.config.get("workload")
+    return name
+
+
+def unit_of(result: RunResult) -> str:
+    """An earlier release stored none."""
+    return result.unit or ("samples" if result.config.get("own_engine") else "images")
+
+
 def title_of(result: RunResult) -> str:
     config, ranks = result.config, result.world_size
+    batch = f"batch {config['batch_size']}" + f" x {config.get('accumulate')} accumulated" * (
+        config.get("accumulate", 1) > 1
+    )
     spread = f" on each of {ranks} ranks (global batch {config['global_batch_size']})" if ranks > 1 else ""
-    return f"{config['model']}, {config['precision']}, batch {config['batch_size']}{spread}"
+    return f"{subject_of(result)}, {config['precision']}{' inference' * bool(config.get('inference'))}, {batch}{spread}"
+
+
+def size_words(dataset: DatasetFacts, noun: str = "images") -> str:
+    train, test = (
+        f"{count:,}" if (count := dataset[key]) is not None else "uncounted"
+        for key in ("train_samples", "test_samples")
+    )
+    return f"{train} training and {test} test {noun}"
+
+
+def class_words(dataset: DatasetFacts) -> str:
+    return f"{len(dataset['class_names']):,} classes ({few(dataset['class_names'], MOST_CLASSES_NAMED)})"
 
 
 def hardware_words(environment: Environment) -> str:

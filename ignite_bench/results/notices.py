@@ -20,15 +20,26 @@ _SLOW_RANK = (
 SENTENCES = {
     # The data
     "missing_training_files": "The dataset lacks {files}, so an epoch covers only the other training files.",
-    "files_passed_over": "{files:file}, such as {example}, will not be used: outside any class folder, a broken link, "
+    "files_passed_over": "{files:file}, such as {example}, will not be used: without a class or split, a broken link, "
     "or without the ending of a format that is read.",
+    "subfolders_merged": "Some class folders hold several folders of images, all of which count to that class. "
+    "If the inner ones are the classes, add --labels subfolders.",
+    "test_images_in_training": "{repeated:,} of {checked:,} test images checked are also in the training set, so test "
+    "accuracy is too high. Remove them from one of the two.",
     "test_split_unused": "{folder} is not used. {cause}",
-    "no_test_set": "There is no labelled val or test folder beside a train folder, so accuracy is not evaluated.",
-    "nothing_evaluated": "No image could be read for evaluation ({splits}), so there is no accuracy. "
-    "Run doctor --deep.",
+    "no_test_set": "The data has no labelled val or test split, so accuracy is not evaluated.",
+    "nothing_evaluated": "Nothing could be read for evaluation ({splits}), so there is no accuracy. "
+    "For images, run doctor --deep.",
     "photo_crops": "These images get imagenet-resnet50's random resized crops at {image_size} px, "
     "not the augmentation of {recipe}.",
     "skipped_images": "--skip_corrupt left out {images:image}; doctor --deep lists them. {example}",
+    "stream_read_by_every_rank": "The iterable dataset is the same on every rank, so each reads all of it and keeps "
+    "its share. That costs time; let the dataset divide itself by rank.",
+    # The model
+    "auxiliary_heads_left_out": "{model} is trained on its main logits only; its auxiliary heads are left out. "
+    "To train them, write their loss in a --workload.",
+    "unused_parameters": "{count:parameter} got no gradient in a trial step ({names}), so DDP looks for such in every "
+    "step, which takes time. Freeze them if they are never used.",
     # The settings
     "emulated": _EMULATED,
     "emulated_without_hardware": "This device has no {half_type} hardware. " + _EMULATED,

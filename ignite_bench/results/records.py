@@ -88,6 +88,8 @@ class DatasetFacts(TypedDict, total=False):
     format: Free
     synthetic: bool | None
     num_classes: Free
+    class_names: list[str]
+    labels_from: str
     train_samples: Free
     test_samples: Free
     fingerprint: str | None
@@ -113,6 +115,8 @@ class Arithmetic(TypedDict, total=False):
 
 
 class Scores(TypedDict, total=False):
+    """A workload's own metrics stand beside these."""
+
     accuracy: Amount | None
     top5: Amount | None
     loss: Loss
@@ -127,6 +131,7 @@ class Epoch(TypedDict, total=False):
     loss: Loss
     accuracy: Amount | None
     test: Scores | None
+    latency_seconds: list[Amount]
     backlog_seconds: list[Amount]
     loader_wait_seconds: Amount
 
@@ -139,6 +144,7 @@ class Summary(TypedDict, total=False):
     samples_per_second: Amount | None
     median_step_seconds: Amount | None
     p95_step_seconds: Amount | None
+    latency_seconds: dict[str, Amount]
     stalled_seconds: Amount
     peak_memory_bytes: Amount | None
     model_flops_per_second: FlopRate | None

@@ -50,6 +50,8 @@ class RunResult(Displayable):
     sweep: SweepPlace | None = None
     turns: TurnTaking | None = None
     given_options: dict[str, Scalar] | None = None
+    tags: dict[str, str] | None = None
+    unit: str | None = None
     config: StoredOptions
     environment: Environment
     dataset: DatasetFacts
@@ -77,7 +79,8 @@ class RunResult(Displayable):
     unknown_fields: Record = field(default_factory=dict)  # kept, so that loading and saving loses nothing
 
     def __repr__(self) -> str:
-        return f"<RunResult {self.config.get('model')} {self.config.get('precision')}: {self.status}>"
+        subject = self.config.get("model") or self.config.get("workload")
+        return f"<RunResult {subject} {self.config.get('precision')}: {self.status}>"
 
     def to_dict(self) -> Record:
         """The content of the result file, with None for numbers that are not finite."""
@@ -88,7 +91,13 @@ class RunResult(Displayable):
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         target = expanded(path)
         text = json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
-        write_atomically(target, text.encode(), overwrite)
+        try:
+            write_atomically(target, text.encode(), overwrite)
+        except ResultFileError:
+            # Every rank of the user's own loop has this result, and may save it to the same file.
+            is_shared = self.world_size > 1 and self.config.get("own_engine")
+            if not (is_shared and target.is_file() and target.read_bytes() == text.encode()):
+                raise
         self.path = target
 
 

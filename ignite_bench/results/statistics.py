@@ -10,12 +10,25 @@ from ignite_bench.results.records import Epoch, Summary
 from ignite_bench.results.result import RunResult
 from ignite_bench.results.stalls import stalled_seconds
 
+PERCENTILES = (50, 90, 95, 99)
+
 
 def summary_of(result: RunResult, full_epoch_samples: int | None) -> Summary:
     config = result.config
-    if full_epoch_samples is None:
-        full_epoch_samples = result.dataset.get("full_epoch_steps", 0) * (config.get("global_batch_size") or 0)
-    summary = summarise(result.epochs, result.step_seconds, full_epoch_samples) | {"peak_memory_bytes": None}
+    steps = result.dataset.get("full_epoch_steps", 0)
+    if config.get("workload") and result.epochs:  # its units may vary from step to step
+        is_whole = any(epoch["steps"] >= steps for epoch in result.epochs)
+        units_per_step = sum(epoch["samples"] for epoch in result.epochs) / len(result.step_seconds)
+        summary = summarise(result.epochs, result.step_seconds, 0) | {"shortened": not (steps and is_whole)}
+        if not is_whole and (rate := summary["samples_per_second"]):
+            summary["estimated_full_epoch_seconds"] = steps * units_per_step / rate
+    else:
+        if full_epoch_samples is None:
+            full_epoch_samples = steps * (config.get("global_batch_size") or 0)
+        summary = summarise(result.epochs, result.step_seconds, full_epoch_samples)
+    summary["peak_memory_bytes"] = None
+    if latencies := [seconds for epoch in result.epochs for seconds in epoch.get("latency_seconds", ())]:
+        summary["latency_seconds"] = {f"p{share}": float(np.percentile(latencies, share)) for share in PERCENTILES}
     summary |= utilisation(result.arithmetic, summary["samples_per_second"])
     summary |= find_limit(result.epochs, config, result.arithmetic)
     summary["stalled_seconds"] = stalled_seconds(result.step_seconds, result.epochs, config.get("num_workers") or 0)

@@ -4,8 +4,8 @@ import math
 
 from ignite.engine import Events
 
+from ignite_bench.handlers.latency import Latencies
 from ignite_bench.handlers.ranks import barrier
-from ignite_bench.handlers.windows import LogWindows
 from ignite_bench.options.config import Settings
 from ignite_bench.results.records import Scores
 from ignite_bench.results.statistics import reaches
@@ -33,13 +33,16 @@ class EpochLoop:
         self._recording, self._checkpoints, self._turns = recording, checkpoints, turns
         self._result, self._progress, self._board = recording.result, recording.progress, recording.board
         self._trainer = trainer = quiet_engine(learner.step)
-        self._windows = LogWindows(learner.device, learner.objective.count, learner.objective.hits, feed.waited_seconds)
+        self._windows, self._latencies = learner.windows(feed.waited_seconds), Latencies(learner.device)
+        if settings.inference:
+            self._latencies.attach(trainer)
         self._windows.attach(trainer, self._after_window, TURN_SECONDS[learner.device.type] if turns else None)
         if resumed_after := len(self._result.epochs):
             self._windows.continue_after(self._result.steps)
             lengths = {"epoch_length": len(feed.train), "max_epochs": settings.max_epochs}
             trainer.load_state_dict({"epoch": resumed_after} | lengths)
-        Schedule(learner.optimizer, settings, settings.max_epochs, len(feed.train)).attach_to(trainer)
+        for group in range(0 if settings.inference else len(learner.optimizer.param_groups)):
+            Schedule(learner.optimizer, settings, settings.max_epochs, len(feed.train), group).attach_to(trainer)
         learner.phases.attach(trainer)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._before_epoch)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
@@ -54,11 +57,12 @@ class EpochLoop:
         self._progress.show_end()
         if self._windows.has_diverged:
             return False
-        metrics = {}
+        metrics: dict[str, Scores] = {}
         if self._settings.evaluate != "none":
             self._progress.say("Evaluating")
             test = self._test_scores()
-            metrics = {"train": evaluate(self._learner, self._feed.evaluation("train")), "test": test}
+            for split in self._feed.scored_splits:
+                metrics[split] = test if split == "test" else evaluate(self._learner, self._feed.evaluation(split))
         self._recording.finish(metrics)
         return True
 
@@ -97,6 +101,8 @@ class EpochLoop:
     def _record_epoch(self) -> None:
         self._recording.stop_watching()
         if epoch := self._windows.close_epoch(len(self._feed.train)):
+            if self._settings.inference:
+                epoch["latency_seconds"] = self._latencies.take()
             self._recording.add_epoch(epoch)
 
     def _test_scores(self) -> Scores:

@@ -1,5 +1,6 @@
 """Keeping a run's result, its file and its logs up to date while it trains. All of it happens outside the clock."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,16 +11,18 @@ from torch import nn
 
 from ignite_bench.common import units
 from ignite_bench.common.errors import ResultFileError
+from ignite_bench.common.text import printable
 from ignite_bench.handlers.progress import Progress
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.handlers.tensorboard import Board
 from ignite_bench.handlers.timers import DeviceTimer, EpochTimer
 from ignite_bench.machine.environment import describe_rank
+from ignite_bench.options.callables import is_from_python
 from ignite_bench.options.config import Settings
 from ignite_bench.results.builder import ResultBuilder, now
 from ignite_bench.results.faults import without_shared_readings
 from ignite_bench.results.file import ResultFile
-from ignite_bench.results.labels import caveats, title_of
+from ignite_bench.results.labels import caveats, class_words, size_words, title_of, unit_of
 from ignite_bench.results.limits import can_get_ahead
 from ignite_bench.results.records import Epoch, Notice, Record, Scores
 from ignite_bench.results.stragglers import find_stragglers, straggler_notices
@@ -36,7 +39,7 @@ GROWTH_BETWEEN_SAVES, MOST_SECONDS_UNSAVED = 1.05, 60
 
 def describe_model(model: nn.Module, settings: Settings) -> Record:
     """Call it before the model is sped up."""
-    fingerprint = model_fingerprint(model) if callable(settings.model) else None
+    fingerprint = model_fingerprint(model) if is_from_python(settings.subject) else None
     return {"parameters": sum(weight.numel() for weight in model.parameters()), "model_fingerprint": fingerprint}
 
 
@@ -48,9 +51,9 @@ class Recording:
     ) -> None:
         known, is_first = result.known, idist.get_rank() == 0
         self.result, self._file, self._device, self._settings = result, file if is_first else None, device, settings
-        shortened = 0 < (settings.epoch_length or 0) < known.dataset["full_epoch_steps"]
+        shortened = 0 < (settings.epoch_length or 0) < known.dataset.get("full_epoch_steps", math.inf)
         labels = caveats(synthetic=bool(known.dataset["synthetic"]), shortened=shortened, emulated=known.emulated)
-        self.progress = Progress(settings.quiet or not is_first, labels)
+        self.progress = Progress(settings.quiet or not is_first, labels, unit_of(known))
         self.board = Board(settings.tensorboard if is_first else None, self.notify)
         self._meters = Meters(device, earlier=known)
         self.start_watching, self.stop_watching = self._meters.start, self._meters.stop
@@ -61,8 +64,12 @@ class Recording:
         self._learner, self._feed, settings = learner, feed, self._settings
         self.result.update("begun")
         self.progress.warn(self.result.known.notices or [])
-        self.notify(learner.precision.notices)
+        self.notify(learner.notices)
         self.save()
+        if (dataset := self.result.known.dataset).get("class_names"):
+            self.progress.say(
+                printable(f"{size_words(dataset)} in {class_words(dataset)}, labelled by {dataset['labels_from']}")
+            )
         steps = units.count(settings.warmup_steps, "step")
         self.progress.say(f"{title_of(self.result.known)}, on {settings.device}: warming up for {steps}")
 
@@ -95,7 +102,7 @@ class Recording:
             self.progress.say(f"Resuming after epoch {resumed_after}")
         else:
             result.update(warmup_seconds=self._warmup_seconds)
-        if self._learner.sync.has_ranks and result.has_epochs_left:
+        if self._settings.backend and result.has_epochs_left:
             own = describe_rank(idist.get_rank(), self._device)
             own["solo_step_seconds"] = solo.step_seconds if solo else []
             if solo and solo.backlog_seconds is not None and can_get_ahead(known.config, known.arithmetic):

@@ -17,19 +17,19 @@ from ignite_bench.options.config import RunConfig, Settings, options_with, witho
 from ignite_bench.options.declarations import WARMUP_STEPS
 from ignite_bench.options.option import Trait
 from ignite_bench.options.precisions import AMP_BY_DEVICE_TYPE, PRECISIONS
-from ignite_bench.options.recipes import DEFAULT_RECIPE
+from ignite_bench.options.recipes import DEFAULT_RECIPE, OWN_WORKLOAD_DEFAULTS
 from ignite_bench.training.sync.powersgd import UNCOMPRESSED_STEPS
 from ignite_bench.workloads.choosing import open_workload
-from ignite_bench.workloads.workload import Workload
+from ignite_bench.workloads.defaults import with_model_defaults
+from ignite_bench.workloads.workload import OpenWorkload
 
 # Enough to see that everything works, in about a minute.
 SYNTHETIC_CPU_LENGTH = {"max_epochs": 2, "epoch_length": 4}
-ADAMW_DEFAULTS = {"lr": 0.001, "weight_decay": 0.01, "momentum": None}  # the recipes' values are SGD's
 
 
 def resolve(
-    asked: RunConfig, share: RankShare, opener: Callable[[RunConfig, torch.device], Workload] = open_workload
-) -> tuple[Settings, Workload]:
+    asked: RunConfig, share: RankShare, opener: Callable[[RunConfig, torch.device], OpenWorkload] = open_workload
+) -> tuple[Settings, OpenWorkload]:
     """What can be refused without the data is refused before the workload is opened."""
     config = asked.with_defaults({"threads": physical(share.cores)}) if asked.backend else asked
     config = resolve_for_device(config, share.device, share.ranks)
@@ -40,20 +40,22 @@ def resolve(
 
 
 def resolve_batch(config: RunConfig, world_size: int) -> RunConfig:
-    total = config.global_batch_size
+    total, batches = config.global_batch_size, world_size * config.accumulate
     if total is None:
-        config = config.with_defaults({"batch_size": config.chosen_recipe.defaults["batch_size"]})
-        return replace(config, global_batch_size=world_size * (config.batch_size or 0))
-    if total % world_size:
+        defaults = OWN_WORKLOAD_DEFAULTS if config.workload else config.chosen_recipe.defaults
+        config = config.with_defaults({"batch_size": defaults["batch_size"]})
+        return replace(config, global_batch_size=batches * (config.batch_size or 0))
+    ranks = f"{world_size} ranks" + f" with --accumulate {config.accumulate}" * (config.accumulate > 1)
+    if total % batches:
         raise ConfigError(
-            f"--global_batch_size {total} does not divide among {world_size} ranks. "
-            f"Use a multiple of {world_size}, such as {total + -total % world_size}."
+            f"--global_batch_size {total} does not divide among {ranks}. "
+            f"Use a multiple of {batches}, such as {total + -total % batches}."
         )
-    if config.batch_size not in (None, total // world_size):
+    if config.batch_size not in (None, total // batches):
         raise ConfigError(
-            f"--batch_size {config.batch_size} on {world_size} ranks is not --global_batch_size {total}. Give only one."
+            f"--batch_size {config.batch_size} on {ranks} is not --global_batch_size {total}. Give only one."
         )
-    return replace(config, batch_size=total // world_size)
+    return replace(config, batch_size=total // batches)
 
 
 def resolve_for_device(config: RunConfig, device: torch.device, world_size: int = 1) -> RunConfig:
@@ -61,21 +63,21 @@ def resolve_for_device(config: RunConfig, device: torch.device, world_size: int 
     config = resolve_batch(config, world_size)
     if config.recipe:
         config = config.with_defaults({"num_classes": recipe.num_classes})
-    if config.dataset_path is None and not on_cuda and not recipe.fixed_batch_steps:
+    if config.workload:
+        config = config.with_defaults(OWN_WORKLOAD_DEFAULTS)
+    elif config.dataset_path is None and not on_cuda and not recipe.fixed_batch_steps:
         config = config.with_defaults(SYNTHETIC_CPU_LENGTH)
     if config.precision in (None, recipe.defaults["precision"]):
         config = config.with_defaults(recipe.precision_options)
     if config.cuda_graph:
         config = config.with_defaults({"phases": False})  # a recipe may have them on
+    if not config.workload:  # for which they depend on what it brings
+        config = with_model_defaults(config, device, has_convolutions=True)
+    later = Trait.FOLLOWS_DATA | Trait.BUILDS_OPTIMIZER | (Trait.NEEDS_IMAGES if config.workload else Trait.NONE)
     config = config.with_defaults(
         {
-            **without(Trait.FOLLOWS_DATA, recipe.defaults),
-            **(ADAMW_DEFAULTS if config.optimizer == "adamw" else {}),
-            "recipe": DEFAULT_RECIPE,
+            **without(later, {**recipe.defaults, "recipe": DEFAULT_RECIPE}),
             "warmup_steps": WARMUP_STEPS[device.type],
-            "channels_last": tuned,
-            "fused_optimizer": tuned or config.optimizer == "apex_sgd",
-            "lower_convs": tuned and not on_cuda and config.precision != "apex-o1",
             "retain_heap": tuned and not on_cuda and can_retain_heap(),
             "cudnn_benchmark": on_cuda,
             "threads": min(torch.get_num_threads(), usable_cores()) if cpu_quota() else torch.get_num_threads(),
@@ -106,11 +108,13 @@ def _check_can_be_captured(config: RunConfig, device: torch.device) -> None:
 
 
 def _check_apex_options(config: RunConfig) -> None:
-    if config.optimizer == "apex_sgd" and not config.fused_optimizer:
+    if config.optimizer == "apex_sgd" and config.fused_optimizer is False:
         raise ConfigError("apex_sgd is always fused. Leave out --fused_optimizer, or use --optimizer sgd.")
     conflicts = {
         "--emulate": config.emulate,
         "--compile": config.compile,
+        "--accumulate": config.accumulate > 1,
+        "--inference": config.inference,
         "--lower_convs": config.lower_convs and config.precision == "apex-o1",
         f"--sync {config.sync}": config.sync in ("powersgd", "partial"),
     }
@@ -137,7 +141,7 @@ def _resolve_precision(config: RunConfig, device: torch.device) -> RunConfig:
     return replace(config, precision=name).with_defaults(
         {
             "emulate": bool(spec.half_type and not spec.counterpart and not has_half_hardware(device, spec.half_type)),
-            "loss_scale": spec.loss_scale,
+            "loss_scale": None if config.inference else spec.loss_scale,
             "keep_batchnorm_fp32": spec.master_weights if spec.casts_model else None,
         }
     )
@@ -164,7 +168,7 @@ def _resolve_sync(config: RunConfig, device: torch.device) -> RunConfig:
             if getattr(config, name):
                 raise ConfigError(f"--{name} applies to several ranks. Add --backend nccl or gloo, or leave it out.")
         return config
-    config = config.with_defaults({"sync": "allreduce"})
+    config = config.with_defaults({"sync": None if config.inference else "allreduce"})
     if config.sync == "partial" and config.bucket_mb:
         raise ConfigError("--bucket_mb has no effect on --sync partial, which sends no gradients. Leave it out.")
     if config.sync == "powersgd" and (config.warmup_steps or 0) < UNCOMPRESSED_STEPS:

@@ -27,7 +27,7 @@ from ignite_bench.runner.turns import BEFORE_WARM_UP, Turns
 from ignite_bench.training.learner import build_learner
 from ignite_bench.training.speed_ups import speed_up
 from ignite_bench.training.warmup import time_solo_steps, warm_up
-from ignite_bench.workloads.workload import Workload
+from ignite_bench.workloads.workload import OpenWorkload
 
 
 def run_rank(
@@ -49,16 +49,16 @@ def run_rank(
 
 
 def prepare_model(
-    asked: RunConfig, settings: Settings, workload: Workload, share: RankShare, result: ResultBuilder
+    asked: RunConfig, settings: Settings, workload: OpenWorkload, share: RankShare, result: ResultBuilder
 ) -> tuple[Settings, nn.Module]:
     """Builds the model on the CPU, and describes the run. The settings lose the speed-ups that it cannot take."""
-    dataset, data_notices = workload.describe(settings)
-    check_ranks_agree(settings, dataset["fingerprint"])
+    check_ranks_agree(settings, workload.describe(settings)[0]["fingerprint"])
     model = workload.build_model(settings)
+    dataset, data_notices = workload.describe(settings)
     result.update(**describe_model(model, settings))
     settings, model_notices = speed_up(model, workload, settings, asked)
     environment = describe_environment(share.device)
-    result.update(config=settings.to_dict(), dataset=dataset, environment=environment)
+    result.update(config=settings.to_dict(), dataset=dataset, environment=environment, unit=workload.unit)
     result.update(world_size=share.ranks, emulated=settings.emulate, process_id=process_id())
     result.notify([*model_notices, *device_notices(asked.device, environment["devices"]), *data_notices])
     result.notify(setting_notices(settings, share.device))
@@ -67,7 +67,7 @@ def prepare_model(
 
 def train(
     model: nn.Module,
-    workload: Workload,
+    workload: OpenWorkload,
     settings: Settings,
     share: RankShare,
     result: ResultBuilder,
@@ -78,7 +78,7 @@ def train(
         checkpoints = cleanup.enter_context(closing(Checkpoints(settings, result)))
         recording = cleanup.enter_context(closing(Recording(result, file, share.device, settings)))
         feed = cleanup.enter_context(closing(workload.open_feed(settings, share.device, idist.get_rank())))
-        learner = build_learner(model, workload.objective(settings), settings, share.device, feed.prepare)
+        learner = build_learner(model, workload.objective(settings), settings, share.device, feed)
         cleanup.callback(learner.close)
         recording.begin(learner, feed)
 
@@ -88,7 +88,7 @@ def train(
             with recording.timing_warm_up():
                 recording.note_arithmetic()
                 warm_up(learner, feed.train, settings.warmup_steps)
-        can_work_alone = share.ranks > 1 and settings.warmup_steps > 0 and not settings.sync_bn
+        can_work_alone = share.ranks > 1 and settings.warmup_steps > 0 and not (settings.sync_bn or settings.inference)
         recording.note_start(time_solo_steps(learner, feed.train) if can_work_alone else None)
         checkpoints.restore(learner, feed)
 

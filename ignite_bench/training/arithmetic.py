@@ -10,12 +10,13 @@ from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import DeviceTimer
 from ignite_bench.machine.devices import device_name
 from ignite_bench.machine.peak_rates import published_peak
-from ignite_bench.machine.torch_state import preserved_random_state
+from ignite_bench.machine.torch_state import leaving_no_trace, preserved_random_state
 from ignite_bench.options.declarations import PrecisionSettings
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.records import Arithmetic
 from ignite_bench.training.flops import FlopCounter
 from ignite_bench.training.learner import Learner
+from ignite_bench.workloads.batching import micro_batches
 from ignite_bench.workloads.workload import Batch, Feed
 
 MATRIX_SIDES = {"cpu": (256, 2048), "cuda": (2048, 8192)}
@@ -32,9 +33,13 @@ def describe_arithmetic(learner: Learner, feed: Feed) -> Arithmetic | None:
     try:
         with preserved_random_state(device):
             peak, card = published_peak(device_name(device), products) or (matrix_rate(products, device), None)
-            counter = count_flops(learner, feed.prepare(inputs := next(iter(feed.train))))
+            counter = count_flops(learner, feed.prepare(inputs := micro_batches(next(iter(feed.train)))[0]))
         own = (counter.flops, learner.objective.count(inputs), peak, card, counter.reads_values)
     except torch.OutOfMemoryError:
+        own = None
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):  # such checkpointing allows no gradients but the parameters' own
+            raise
         own = None
     feed.train.settle()
     ranks = from_all_ranks(own)
@@ -42,7 +47,7 @@ def describe_arithmetic(learner: Learner, feed: Feed) -> Arithmetic | None:
         return None
     flops, samples, peaks, cards, reads_values = zip(*filter(None, ranks), strict=True)
     return {
-        "flops_per_sample": sum(flops) / sum(samples),
+        "flops_per_sample": sum(flops) / max(1, sum(samples)),
         "number_type": products,
         "peak_flops_per_second": sum(peaks),
         "peak_published_for": None if None in cards else " and ".join(dict.fromkeys(cards)),
@@ -51,17 +56,15 @@ def describe_arithmetic(learner: Learner, feed: Feed) -> Arithmetic | None:
 
 
 def count_flops(learner: Learner, batch: Batch) -> FlopCounter:
-    """One forward and backward pass of the bare model, neither compiled nor synchronised. It changes nothing."""
-    model = learner.model
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    counter = FlopCounter(learner.device)
-    try:
-        with counter:
-            loss, _ = learner.objective.loss(partial(learner.precision.forward, model), batch)
+    """One pass of the bare model, neither compiled nor synchronised, with backward in training. It changes nothing."""
+    model, counter = learner.model, FlopCounter(learner.device)
+    forward = partial(learner.precision.forward, model)
+    with leaving_no_trace(model, learner.device), counter:
+        if model.training:
+            loss, _ = learner.objective.loss(forward, batch)
             torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
-    finally:
-        for name, value in buffers.items():
-            model.get_buffer(name).copy_(value)
+        else:
+            learner.objective.infer(forward, batch)
     return counter
 
 

@@ -20,6 +20,7 @@ def evaluate(learner: Learner, shard: Iterable[Batch]) -> Scores:
     scoreboard = Scoreboard(objective.metrics(learner.device), objective.count).attach(engine)
     # Autotuning for the last batch's shape would empty the allocator's cache, at the next epoch's cost.
     autotunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    was_training = learner.model.training
     learner.model.eval()
     try:
         # A shard can be empty, and skipped samples can leave it shorter than planned.
@@ -28,6 +29,6 @@ def evaluate(learner: Learner, shard: Iterable[Batch]) -> Scores:
             with torch.no_grad():
                 engine.run(chain([first], batches))
     finally:
-        learner.model.train()
+        learner.model.train(was_training)
         torch.backends.cudnn.benchmark = autotunes
     return scoreboard.compute()

@@ -1,19 +1,41 @@
 """The optimizers, with the repairs that PyTorch's fused SGD needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ignite_bench.common.errors import ConfigError
 from ignite_bench.kernels.strides import in_memory_order
 from ignite_bench.machine.apex_install import import_from_apex
+from ignite_bench.options.config import Settings
 from ignite_bench.options.declarations import OptimizerSettings
 
 Groups = list[dict[str, Any]]
 
 SGD_SETTINGS = ("lr", "momentum", "weight_decay", "dampening", "nesterov", "maximize")
+
+
+def build_optimizer(
+    weights: Sequence[Tensor], settings: Settings, own: Callable[[list[Tensor]], torch.optim.Optimizer] | None
+) -> torch.optim.Optimizer:
+    if settings.inference:
+        return torch.optim.SGD([{"params": []}])
+    if own is None:
+        groups = weight_groups(weights, settings.chosen_recipe.decays_only_weights)
+        return OPTIMIZERS[settings.optimizer](groups, settings, settings.fused_optimizer)
+    optimizer, known = own(list(weights)), set(weights)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(f"The workload's optimizer gave a {type(optimizer).__name__}. Return a torch Optimizer.")
+    for group in optimizer.param_groups:
+        group["initial_lr"] = group["lr"]  # for a schedule, also after resuming
+        if any(weight.requires_grad and weight not in known for weight in group["params"]):
+            raise ConfigError(
+                "The workload's optimizer holds tensors that are not trained. Build it from its argument."
+            )
+    return optimizer
 
 
 def weight_groups(weights: Sequence[Tensor], decays_only_weights: bool = False) -> Groups:

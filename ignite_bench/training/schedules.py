@@ -19,10 +19,11 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 class Schedule(ParamScheduler):
     def __init__(
-        self, optimizer: torch.optim.Optimizer, settings: OptimizerSettings, epochs: int, epoch_steps: int
+        self, optimizer: torch.optim.Optimizer, settings: OptimizerSettings, epochs: int, epoch_steps: int, group: int
     ) -> None:
-        super().__init__(optimizer, "lr")
-        self._peak, self._decay = settings.lr, SCHEDULES[settings.lr_schedule]
+        super().__init__(optimizer, "lr", param_group_index=group)
+        self._peak: float = optimizer.param_groups[group].get("initial_lr", settings.lr)
+        self._decay = SCHEDULES[settings.lr_schedule]
         self._rising_steps = round(settings.lr_warmup_epochs * epoch_steps)
         self._falling_steps = epochs * epoch_steps - self._rising_steps
 

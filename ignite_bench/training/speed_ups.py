@@ -8,15 +8,16 @@ from torch import nn
 
 from ignite_bench.common.errors import ConfigError, first_line
 from ignite_bench.kernels.lowering import lower_convolutions, restore_convolutions
+from ignite_bench.options.callables import stored_name
 from ignite_bench.options.config import Settings
 from ignite_bench.options.declarations import SpeedOptions
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
-from ignite_bench.workloads.workload import Workload
+from ignite_bench.workloads.workload import OpenWorkload
 
 
 def speed_up(
-    model: nn.Module, workload: Workload, settings: Settings, asked: SpeedOptions[None]
+    model: nn.Module, workload: OpenWorkload, settings: Settings, asked: SpeedOptions[None]
 ) -> tuple[Settings, list[Notice]]:
     """In place. Defaults that the model cannot take are dropped with a notice; a `view` is the usual cause."""
     if not (settings.channels_last or settings.lower_convs):
@@ -30,11 +31,11 @@ def speed_up(
     except RuntimeError as error:
         if asked.channels_last or asked.lower_convs:
             raise ConfigError(
-                f"{settings.model_name} cannot run with channels innermost ({first_line(error)}). "
+                f"{stored_name(settings.subject)} cannot run with channels innermost ({first_line(error)}). "
                 "Leave out --channels_last and --lower_convs."
             ) from error
         restore_convolutions(model.to(memory_format=torch.contiguous_format))
-        dropped = notice("channels_last_dropped", model=settings.model_name, cause=first_line(error))
+        dropped = notice("channels_last_dropped", model=stored_name(settings.subject), cause=first_line(error))
         return replace(settings, channels_last=False, lower_convs=False), [dropped]
     return settings, []
 

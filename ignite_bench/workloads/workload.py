@@ -13,6 +13,7 @@ from ignite_bench.results.records import DatasetFacts, Notice
 
 Batch = Any  # whatever the workload's own functions take
 Inputs = tuple[Tensor, ...]  # what a CUDA graph needs a feed to give: tensors that each have a row per sample
+Split = Literal["train", "test"]
 Outputs = dict[str, Tensor]
 Forward = Callable[..., Any]  # calls the model at the run's precision
 
@@ -30,10 +31,21 @@ class Objective(Protocol):
     def hits(self) -> Callable[[Outputs], Tensor] | None:
         """Says for each unit of a train step whether it was predicted rightly. None if there is no accuracy."""
 
+    def infer(self, forward: Forward, batch: Batch) -> object:
+        """What --inference times."""
+
     def predict(self, forward: Forward, batch: Batch) -> Any:
         """The output of an evaluation step, as `metrics` take it."""
 
     def metrics(self, device: torch.device) -> Mapping[str, Metric]: ...
+
+    @property
+    def optimizer(self) -> Callable[[list[Tensor]], torch.optim.Optimizer] | None:
+        """None if the options describe it."""
+
+    @property
+    def uses_every_parameter(self) -> bool:
+        """False if that is not known."""
 
 
 class Batches(Protocol):
@@ -58,7 +70,10 @@ class Feed(Protocol):
     @property
     def can_be_resident(self) -> bool: ...
 
-    def evaluation(self, split: Literal["train", "test"]) -> Iterable[Batch]: ...
+    @property
+    def scored_splits(self) -> tuple[Split, ...]: ...
+
+    def evaluation(self, split: Split) -> Iterable[Batch]: ...
 
     def prepare(self, inputs: Inputs) -> Batch:
         """Under --cuda_graph, the part of the pipeline that is captured with the step."""
@@ -76,7 +91,12 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
-class Workload(Protocol):
+class OpenWorkload(Protocol):
+    """Image classification, or a user's Workload, once its data has been found."""
+
+    @property
+    def unit(self) -> str: ...
+
     def with_defaults(self, config: RunConfig, share: RankShare) -> RunConfig:
         """Fill in the options that follow the data."""
 
@@ -86,7 +106,7 @@ class Workload(Protocol):
     def describe(self, settings: Settings) -> tuple[DatasetFacts, list[Notice]]: ...
 
     def build_model(self, settings: Settings) -> nn.Module:
-        """A plain model on the CPU, from torch's generator. It is called once."""
+        """A plain model on the CPU, from the seed. It is called once, and `describe` then has its notices too."""
 
     def try_model(self, model: nn.Module, settings: Settings) -> None:
         """One small pass, with inputs laid out as in the run, that changes neither the model nor the random state."""

@@ -168,7 +168,7 @@ def test_help_explains_every_option(capsys):
     text = " ".join(capsys.readouterr().out.split())
     for name, option in OPTIONS.items():
         assert re.search(re.escape(f"--{name} {option.kind.placeholder}".strip()) + r" [\w'-]+[ ;,]", text)
-    assert "--batch_size N Images per step and device. Default: the recipe's (256)." in text
+    assert "--batch_size N Samples per forward pass and device; 32 for --workload. Default: the recipe's (256)." in text
 
 
 def test_only_debug_shows_a_traceback(capsys):

@@ -16,7 +16,7 @@ from ignite_bench.machine.peak_rates import published_peak
 from ignite_bench.reports.summary import format_summary
 from ignite_bench.results.stragglers import find_stragglers, straggler_notices
 from ignite_bench.training import arithmetic
-from ignite_bench.workloads.vision.pipelines import workers
+from ignite_bench.workloads import worker_pool
 from ignite_bench.workloads.vision.pipelines.transforms import PadAndCrop
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -42,7 +42,7 @@ def simulated(run, monkeypatch):
 
         crop = PadAndCrop.__call__
         monkeypatch.setattr(PadAndCrop, "__call__", lambda *args: gpu.sleep(loading / 8) or crop(*args))
-        monkeypatch.setattr(workers, "perf_counter", lambda: gpu.host_time)
+        monkeypatch.setattr(worker_pool, "perf_counter", lambda: gpu.host_time)
         monkeypatch.setattr(timers, "clock_for", lambda _: gpu)
         monkeypatch.setattr(arithmetic, "matrix_rate", lambda *_: 1e9)
         return run(model=model, dataset_path=None, epoch_length=30, **options)

@@ -146,7 +146,7 @@ def test_a_short_batch_runs_eagerly_between_replays(device, tiny_cifar, replays)
         config, workload = resolved(device, **TRAINING | options)
         with torch_state(config, device):
             loaders = workload.open_feed(config, device, 0)
-            learner = learner_for(model_for(config, workload), config, device, prepare=loaders.prepare)
+            learner = learner_for(model_for(config, workload), config, device, feed=loaders)
             if cuda_graph:
                 capture_and_check(learner, loaders.train)
             loaders.train.epoch = 1

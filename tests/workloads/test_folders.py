@@ -131,7 +131,10 @@ def test_kaggles_imagenet():
     )
     for path in ("kaggle", "kaggle/ILSVRC", images):
         test = read(path).test
-        assert dict(zip(test.names, test.labels, strict=True)) == {"0.jpg": 1, "1.jpg": 0}
+        assert {Path(name).name: label for name, label in zip(test.names, test.labels, strict=True)} == {
+            "0.jpg": 1,
+            "1.jpg": 0,
+        }
 
 
 @pytest.mark.parametrize(
@@ -170,7 +173,7 @@ def test_kaggles_unlabelled_test_folder_and_tables_are_no_obstacle(root):
 def test_a_class_may_be_called_train_but_splits_are_not_classes():
     assert read(write_photos(Path("vehicles"), ["bus", "train"])).num_classes == 2
     for splits in (["train2017", "val2017"], ["train_images", "test_images"]):
-        with pytest.raises(DataError, match="Found no dataset"):
+        with pytest.raises(DataError, match="have no labels"):
             read(write_photos(Path(splits[0]), splits))
 
 

@@ -1,10 +1,14 @@
+import math
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torchvision
+from rank_pool import rank_pool
+from support import run_here
 from torch import nn
 
 from ignite_bench import ConfigError, load
@@ -82,10 +86,12 @@ def test_a_model_that_cannot_take_channels_last_runs_without_and_says_so(model, 
     [
         (lambda: linear(1000), r"the shape \(2, 1000\) for 2 images, not logits of the shape \(2, 10\)"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), "cannot train on 32 px images"),
-        (lambda: nn.Sequential(nn.Flatten(), nn.LSTM(3072, 10)), "gives a tuple"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.LSTM(3072, 4)), r"gives the shapes \(2, 4\), .* use --workload"),
+        (lambda: nn.Bilinear(2, 2, 10), "given only the images; for other inputs, use --workload"),
+        ("timm:resnet18.a1_in2k", "no tag 'a1_in2k' for resnet18. Did you mean timm:resnet18.a1_in1k"),
         (lambda: linear(10).requires_grad_(False), "no parameter to train"),
         (lambda: "resnet", "gave a str"),
-        (lambda depth: linear(10), "TypeError: .*depth"),
+        (lambda depth: linear(10), "cannot be built: TypeError: .*depth.* give a function that fills in the rest"),
         ("no_such_module:net", "Cannot import 'no_such_module'"),
         ("torchvision.models:resnet19", "has no function or class 'resnet19'. Did you mean"),
         ("timm:resnet19", "Did you mean timm:resnet"),
@@ -125,3 +131,68 @@ def test_a_users_model_is_built_once(run):
 
 def test_a_model_that_loses_its_speed_ups_learns_what_it_does_without_them(run):
     assert run(model=Viewing).step_losses == run(model=Viewing, channels_last=False, lower_convs=False).step_losses
+
+
+class Returning(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.main, self.second, self.wrap = linear(10), linear(10), wrap
+
+    def forward(self, images):
+        return self.wrap(self.main(images), self.second(images), images.flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "has_a_second_head"),
+    [
+        (lambda logits, second, features: (features, logits), False),
+        (lambda logits, second, features: [logits, second], True),
+        (lambda logits, second, features: {"aux": second, "out": logits, "hidden": (features,)}, True),
+        (lambda logits, second, features: SimpleNamespace(loss=None, logits=logits), False),
+    ],
+)
+def test_the_logits_are_taken_from_whatever_a_model_returns(wrap, has_a_second_head, run):
+    bare = run(model=lambda: Returning(lambda logits, *_: logits), evaluate="end")
+    result = run(model=lambda: Returning(wrap), evaluate="end")
+    assert (result.step_losses, result.metrics) == (bare.step_losses, bare.metrics)
+    assert any("auxiliary heads are left out" in text for text in result.warnings) == has_a_second_head
+
+
+@pytest.mark.parametrize(
+    ("wrap", "weight"),
+    [
+        (lambda logits, *_: torchvision.models.GoogLeNetOutputs(logits, logits + 0, logits + 0), 1 + 2 * 0.3),
+        (lambda logits, *_: torchvision.models.InceptionOutputs(logits, logits + 0), 1 + 0.4),
+    ],
+)
+def test_torchvisions_auxiliary_heads_are_trained_with_their_authors_weights(wrap, weight, run):
+    bare = run(model=lambda: Returning(lambda logits, *_: logits), epoch_length=1)
+    assert run(model=lambda: Returning(wrap), epoch_length=1).step_losses[0] == pytest.approx(
+        weight * bare.step_losses[0]
+    )
+
+
+def test_a_transformers_classifier_trains(run):
+    transformers = pytest.importorskip("transformers")
+
+    def vit(num_classes):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        return transformers.ViTForImageClassification(
+            transformers.ViTConfig(image_size=32, num_labels=num_classes, **sizes)
+        )
+
+    assert run(model=vit, evaluate="end").step_losses[0] == pytest.approx(math.log(10), rel=0.05)
+
+
+def with_a_head_left_out():
+    return Returning(lambda logits, second, _: (logits, second))
+
+
+def as_a_rank(monkeypatch, **options):
+    return run_here(model=with_a_head_left_out, max_epochs=1, device="cpu", quiet=True, **options)
+
+
+def test_a_head_that_is_left_out_does_not_stop_two_ranks(run, tiny_cifar, tmp_path):
+    with rank_pool(2, tmp_path) as call:
+        [result, _] = call(as_a_rank, dataset_path=tiny_cifar, batch_size=4, backend="gloo")
+    assert result.step_losses == pytest.approx(run(model=with_a_head_left_out).step_losses, rel=1e-4)

@@ -7,13 +7,17 @@ import torch
 from tqdm import tqdm
 
 from ignite_bench.common.errors import DataError
+from ignite_bench.common.text import few, printable
 from ignite_bench.experiments.doctor.section import Section
 from ignite_bench.machine.cores import usable_cores
 from ignite_bench.options.config import RunConfig
+from ignite_bench.workloads.vision.datasets.cifar import CIFARS
 from ignite_bench.workloads.vision.datasets.dataset import FileSplit, PixelSplit
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
 from ignite_bench.workloads.vision.datasets.images import open_images
 from ignite_bench.workloads.vision.datasets.opening import open_dataset
+
+MOST_CLASSES_NAMED = 20
 
 
 def examine_dataset(config: RunConfig, deep: bool) -> Section:
@@ -24,8 +28,9 @@ def examine_dataset(config: RunConfig, deep: bool) -> Section:
         section.faults.append(str(error))
         return section
     section.rows += [
-        ("Format", data.format if data.name == "folders" else f"{data.name}, {data.format}"),
-        ("Classes", f"{data.num_classes:,}"),
+        ("Format", f"{data.name}, {data.format}" if data.name in CIFARS else data.format),
+        ("Classes", printable(f"{data.num_classes:,}: {few(data.class_names, MOST_CLASSES_NAMED)}")),
+        ("Labels", printable(f"from {data.labels_from}")),
     ]
     section.faults += [*(each["text"] for each in data.notices), *data.skipped]
     decoded = len(data.skipped)

@@ -19,14 +19,16 @@ from ignite_bench.machine.apex_install import check_apex
 from ignite_bench.machine.cores import RankShare, usable_cores
 from ignite_bench.machine.devices import select_device
 from ignite_bench.machine.torch_state import torch_state
-from ignite_bench.options.config import RunConfig
+from ignite_bench.options.callables import is_from_python
+from ignite_bench.options.config import RunConfig, options_with
+from ignite_bench.options.option import Trait
 from ignite_bench.results.records import Record
 from ignite_bench.runner.checkpointing.folder import holds_checkpoint
 from ignite_bench.runner.recording import describe_model
 from ignite_bench.runner.resolution import resolve
 from ignite_bench.training.speed_ups import speed_up
 from ignite_bench.workloads.choosing import fetch_workload, open_workload
-from ignite_bench.workloads.workload import Workload
+from ignite_bench.workloads.workload import OpenWorkload
 
 
 def check_every_combination(sweep: Sweep, interpreters: Mapping[str | None, Interpreter]) -> list[Record]:
@@ -72,7 +74,7 @@ class _Checker:
 
     def __init__(self, cpu_command: Callable[[], str]) -> None:
         self._cpu_command = cpu_command
-        self._workloads: dict[object, Workload] = {}
+        self._workloads: dict[object, OpenWorkload] = {}
         self._models: dict[object, Record] = {}
 
     def check(self, asked: RunConfig) -> Record:
@@ -87,7 +89,7 @@ class _Checker:
         ranks = placement.world_size if placement else 1
         share = RankShare(select_device(asked.device), max(1, usable_cores() // ranks), ranks, ranks)
         settings, workload = resolve(asked, share, self._open)
-        model_key = id(settings.model) if callable(settings.model) else settings.model
+        model_key = _identity(settings.subject), settings.inference
         shape = settings.image_size, settings.num_classes, settings.recipe, settings.batch_size == 1, settings.sync_bn
         if (trial := (model_key, *shape, asked.channels_last, asked.lower_convs)) not in self._models:
             with torch_state(RunConfig(), torch.device("cpu")):
@@ -95,10 +97,25 @@ class _Checker:
                 speed_up(model, workload, settings, asked)
         return self._models[trial]
 
-    def _open(self, config: RunConfig, device: torch.device) -> Workload:
+    def _open(self, config: RunConfig, device: torch.device) -> OpenWorkload:
         generated = config.recipe, config.num_classes, config.global_batch_size, config.epoch_length, device.type
-        key = (config.dataset_path, config.dataset, config.skip_corrupt) if config.dataset_path else generated
+        labels = [getattr(config, name) for name in options_with(Trait.PICKS_LABELS)]
+        key: object = (
+            (config.dataset_path, config.dataset, config.skip_corrupt, *labels) if config.dataset_path else generated
+        )
+        if config.workload:  # it holds the model, which a trial changes
+            key = (
+                _identity(config.workload),
+                config.dataset_path,
+                config.channels_last,
+                config.lower_convs,
+                config.inference,
+            )
         if key not in self._workloads:
             fetch_workload(config)
             self._workloads = {key: open_workload(config, device)}
         return self._workloads[key]
+
+
+def _identity(subject: object) -> object:
+    return id(subject) if is_from_python(subject) else subject

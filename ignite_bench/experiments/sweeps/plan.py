@@ -14,7 +14,7 @@ from typing import Any
 
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.experiments.trials import in_turn
-from ignite_bench.options.callables import bound_arguments, python_name
+from ignite_bench.options.callables import bound_arguments, is_from_python, python_name
 from ignite_bench.options.command_line import as_typed, command_line
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with, without
 from ignite_bench.options.kinds import Integer, Number, Switch, Text
@@ -111,7 +111,7 @@ class Sweep:
         if any(self.pythons):
             given += self.pythons
         if self.model_fingerprints:
-            given += [*self.model_fingerprints, *(bound_arguments(config.model) for config in self.configs)]
+            given += [*self.model_fingerprints, *(bound_arguments(config.subject) for config in self.configs)]
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]
 
     def command(self, change: Callable[[RunConfig], RunConfig]) -> str:
@@ -130,9 +130,10 @@ class Sweep:
     @cached_property
     def settings(self) -> list[Record]:
         """What sets each combination apart."""
-        models = list({id(config.model): config.model for config in self.configs}.values())
+        subjects = list({id(config.subject): config.subject for config in self.configs}.values())
         values = (
-            config.to_dict() | {"model": _model_label(config.model, models), "python": python}
+            config.to_dict()
+            | {"workload" if config.workload else "model": _model_label(config.subject, subjects), "python": python}
             for config, python in zip(self.configs, self.pythons, strict=True)
         )
         return [{name: each[name] for name in self.swept} for each in values]
@@ -162,15 +163,20 @@ def _pythons(value: Any) -> list[str | None]:
 
 def _model_label(model: object, all_models: Sequence[object]) -> object:
     """Partials of one function are told apart by their arguments."""
-    if not callable(model):
+    if not (callable(model) or hasattr(model, "loss")):
         return model
     name = python_name(model)
-    is_ambiguous = any(other is not model and callable(other) and python_name(other) == name for other in all_models)
+    is_ambiguous = any(
+        other is not model and is_from_python(other) and python_name(other) == name for other in all_models
+    )
     return f"{name}({bound_arguments(model)})" if is_ambiguous else name
 
 
 def setting_words(setting: Record, separator: str = ", ") -> str:
-    words = (as_typed(v) if name in ("model", "precision") else f"{name}={as_typed(v)}" for name, v in setting.items())
+    words = (
+        as_typed(v) if name in ("model", "workload", "precision") else f"{name}={as_typed(v)}"
+        for name, v in setting.items()
+    )
     return separator.join(words)
 
 

@@ -10,7 +10,7 @@ from ignite_bench.common import units
 from ignite_bench.common.console import show
 from ignite_bench.common.text import printable
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep
-from ignite_bench.results.labels import caveats_of
+from ignite_bench.results.labels import caveats_of, unit_of
 from ignite_bench.results.result import RunResult
 
 
@@ -68,7 +68,9 @@ class SweepProgress:
 
 def _outcome(result: RunResult) -> str:
     if result.status == "completed":
-        return units.rate(result.summary["samples_per_second"] or 0) + units.bracketed(caveats_of(result))
+        return units.rate(result.summary["samples_per_second"] or 0, unit_of(result)) + units.bracketed(
+            caveats_of(result)
+        )
     if result.status == "out_of_memory":  # the batch that its error suggests may be one that has just failed
         return result.status
     return f"{result.status}: {str(result.error).splitlines()[0].rstrip('.')}"

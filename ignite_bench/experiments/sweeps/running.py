@@ -32,6 +32,7 @@ from ignite_bench.experiments.sweeps.repeats import Repeats
 from ignite_bench.experiments.trials import Trial
 from ignite_bench.launch.interpreters import Interpreter, other_interpreter
 from ignite_bench.launch.start import check_other_outputs
+from ignite_bench.options.callables import is_from_python
 from ignite_bench.options.config import RunConfig
 
 Interpreters = dict[str | None, Interpreter]
@@ -43,7 +44,7 @@ def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison:
     """Where it is stopped, the rows so far are printed before the error is raised."""
     folder = folder or (expanded(sweep.shared.output) if sweep.shared.output else None)
     has_callables, deadline = (
-        any(callable(c.model) for c in sweep.configs),
+        any(is_from_python(c.subject) for c in sweep.configs),
         time.monotonic() + (sweep.budget or math.inf),
     )
     with StopSignals().caught(), ExitStack() as cleanup:

@@ -8,7 +8,7 @@ from ignite_bench.common.errors import CheckpointError
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.options.config import UNSET, options_with, without
 from ignite_bench.options.option import Trait
-from ignite_bench.results.labels import hardware_words
+from ignite_bench.results.labels import hardware_words, subject_of
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice, Record
 from ignite_bench.results.result import RunResult
@@ -35,7 +35,7 @@ def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
     # Another Python or library may give the same model another fingerprint.
     can_tell = earlier.model_fingerprint and earlier.environment["versions"] == now.environment["versions"]
     if can_tell and earlier.model_fingerprint != now.model_fingerprint:
-        differences.append(f"  {now.config['model']} builds another model than it did then")
+        differences.append(f"  {subject_of(now)} builds another model than it did then")
     if differences:
         remedy = "Use the earlier settings, or another --checkpoint_dir."
         raise CheckpointError("\n".join([f"{path} belongs to another run:", *differences, remedy]))
@@ -62,7 +62,12 @@ def _settings(run: RunResult) -> Record:
 
 
 def _data(run: RunResult) -> str:
-    return "{name} with {train_samples:,} training images and the fingerprint {fingerprint}".format(**run.dataset)
+    size = (
+        f"{samples:,} training {'samples' if run.config.get('workload') else 'images'} and "
+        if (samples := run.dataset["train_samples"])
+        else ""
+    )
+    return f"{run.dataset['name']} with {size}the fingerprint {run.dataset['fingerprint']}"
 
 
 def _machine(run: RunResult) -> Record:

@@ -15,6 +15,7 @@ from ignite_bench.machine.cores import RankShare
 from ignite_bench.machine.devices import has_half_hardware
 from ignite_bench.options.precisions import AMP_BY_DEVICE_TYPE, PRECISIONS
 from ignite_bench.results.diagnosis import Means, Parts, diagnose
+from ignite_bench.results.labels import unit_of
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 from ignite_bench.training.arithmetic import matrix_rate
@@ -40,12 +41,15 @@ def time_the_parts(learner: Learner, feed: Feed, share: RankShare, run: RunResul
     resident, solo = [], []
     for _ in range(ROUNDS):  # in turn, so that drift is not taken for communication
         resident.append(_mean_step(learner.step, repeat(batch), math.ceil(steps / ROUNDS), device))
-        if config["backend"]:
+        if learner.sync.has_ranks:
             with learner.sync.switched_off():
                 solo.append(_mean_step(learner.step, repeat(batch), math.ceil(steps / ROUNDS), device))
     arithmetic = run.arithmetic
     if arithmetic is None:
-        raise OutOfMemory("--diagnose needs one uncompiled step, which does not fit. Lower --batch_size.")
+        raise OutOfMemory(
+            "--diagnose needs one uncompiled step, which does not fit, or uses reentrant checkpointing. "
+            "Lower --batch_size, or set use_reentrant=False."
+        )
     if arithmetic["peak_published_for"]:
         matrix_flops_per_second = min(from_all_ranks(matrix_rate(arithmetic["number_type"], device)))
     else:
@@ -55,7 +59,7 @@ def time_the_parts(learner: Learner, feed: Feed, share: RankShare, run: RunResul
         loader_seconds=loader_seconds,
         resident_seconds=statistics.fmean(resident),
         solo_seconds=statistics.fmean(solo or resident),
-        flops_per_step=round(arithmetic["flops_per_sample"] * config["batch_size"]),
+        flops_per_step=round(arithmetic["flops_per_sample"] * learner.count(batch)),
         matrix_flops_per_second=matrix_flops_per_second,
         waited_for_launches=run.summary.get("limited_by") == "launches",
     )
@@ -65,7 +69,8 @@ def time_the_parts(learner: Learner, feed: Feed, share: RankShare, run: RunResul
         has_half_hardware=has_half_hardware(device, amp_type),
         data_can_be_resident=feed.can_be_resident,
     )
-    return diagnose(parts, config, means)
+    units_per_step = sum(epoch["samples"] for epoch in run.epochs) / len(run.step_seconds)
+    return diagnose(parts, config, means, units_per_step, unit_of(run))
 
 
 def _later_epochs(loader: Batches) -> Iterator[Batch]:

@@ -20,6 +20,9 @@ PRODUCTS = (
     functional.linear,
     functional.scaled_dot_product_attention,
     functional.multi_head_attention_forward,  # as a whole: a mode does not see the calls inside it
+    torch.addmm,
+    torch.baddbmm,
+    torch.bmm,
     torch.einsum,
     torch.matmul,
     torch.Tensor.matmul,

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
@@ -28,13 +28,21 @@ class AllReduce(Sync):
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         options: dict[str, Any] = {SYNC_BUFFERS: False}  # training never reads them, and `align` averages them
         self.module = DistributedDataParallel(
-            model, bucket_cap_mb=buckets.megabytes, gradient_as_bucket_view=buckets.as_views, **options
+            model,
+            bucket_cap_mb=buckets.megabytes,
+            gradient_as_bucket_view=buckets.as_views,
+            find_unused_parameters=buckets.may_be_unused,
+            **options,
         )
         if buckets.are_captured:  # or DDP would time every hundredth step, which a capture does not allow
             self.module._set_ddp_runtime_logging_sample_rate(2**31 - 1)
 
     def align(self) -> None:
         average_over_ranks(running_statistics(self.module))
+
+    def held_back(self) -> AbstractContextManager[None]:
+        no_sync: AbstractContextManager[None] = self.module.no_sync()
+        return no_sync
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:

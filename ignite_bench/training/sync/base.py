@@ -1,7 +1,7 @@
 """What the train step and the runner need from a strategy."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ class Buckets(NamedTuple):
     megabytes: int | None
     as_views: bool
     are_captured: bool
+    may_be_unused: bool = False
 
 
 class Sync:
@@ -44,6 +45,10 @@ class Sync:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it after warm-up."""
+
+    def held_back(self) -> AbstractContextManager[None]:
+        """Gradients that are computed within it are sent with the next that are not."""
+        return nullcontext()
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:

@@ -1,57 +1,75 @@
 """Building a classifier, and seeing that it fits the images and classes."""
 
+import re
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 from ignite_bench.common.errors import ConfigError, first_line
-from ignite_bench.machine.torch_state import preserved_random_state
+from ignite_bench.common.text import few
+from ignite_bench.machine.torch_state import leaving_no_trace
 from ignite_bench.options.config import Settings
+from ignite_bench.results.notices import notice
+from ignite_bench.results.records import Notice
+from ignite_bench.workloads.outputs import auxiliary_weight, heads_of
 from ignite_bench.workloads.vision.adapting import initialise_with_xavier, widen_input
-from ignite_bench.workloads.vision.factories import find_factory, is_torchvisions
+from ignite_bench.workloads.vision.factories import WITH_AUXILIARY_HEADS, find_factory, is_torchvisions
 
 
-def build_classifier(settings: Settings) -> nn.Module:
+def build_classifier(settings: Settings) -> tuple[nn.Module, list[Notice]]:
     factory, recipe = find_factory(settings.model), settings.chosen_recipe
     try:
         model = factory(settings.num_classes, settings.image_size)
-        if not isinstance(model, nn.Module):
-            raise ConfigError(f"--model {settings.model_name} gave a {type(model).__name__}. Return a torch.nn.Module.")
-        model.cpu().train()
+    except Exception as error:
+        raise _unbuilt(settings, error) from error
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"--model {settings.model_name} gave a {type(model).__name__}. Return a torch.nn.Module.")
+    try:
+        model.cpu().train(not settings.inference)
         if recipe.preprocessing.channels > 3:
             widen_input(model, recipe.preprocessing.channels)
         if recipe.xavier_initialisation:
             initialise_with_xavier(model)
-        try_classifier(model, replace(settings, channels_last=False))
+        output = try_classifier(model, replace(settings, channels_last=False))
     except ConfigError:
         raise
     except Exception as error:
         raise _misfit(settings, error) from error
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError(f"--model {settings.model_name} has no parameter to train. Set requires_grad on some.")
-    return model
+    has_more_heads = len(heads_of(output, settings.num_classes)) > 1 and not auxiliary_weight(output)
+    is_left_out = not settings.inference and (has_more_heads or settings.model in WITH_AUXILIARY_HEADS)
+    return model, [notice("auxiliary_heads_left_out", model=settings.model_name)] * is_left_out
 
 
-def try_classifier(model: nn.Module, settings: Settings) -> None:
-    """One pass in training mode that leaves the running statistics and the random state alone."""
+def try_classifier(model: nn.Module, settings: Settings) -> object:
+    """One pass that leaves the running statistics and the random state alone."""
     samples = min(2, settings.global_batch_size if settings.sync_bn else settings.batch_size)
     images = torch.zeros(
         samples, settings.chosen_recipe.preprocessing.channels, settings.image_size, settings.image_size
     )
-    saved = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
-    try:
-        with torch.no_grad(), preserved_random_state(images.device):
-            logits = model(images.contiguous(memory_format=torch.channels_last) if settings.channels_last else images)
-    finally:
-        for buffer, value in saved:
-            buffer.detach().copy_(value)
-    if not isinstance(logits, torch.Tensor) or logits.shape != (samples, settings.num_classes):
-        gives = f"the shape {tuple(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+    with torch.no_grad(), leaving_no_trace(model, images.device):
+        output = model(images.contiguous(memory_format=torch.channels_last) if settings.channels_last else images)
+    if [head.shape for head in heads_of(output, settings.num_classes)[:1]] != [(samples, settings.num_classes)]:
+        shapes = [tuple(head.shape) for head in heads_of(output)]
+        gives = f"the shape{'s' * (len(shapes) > 1)} {few(shapes)}" if shapes else f"a {type(output).__name__}"
         raise ConfigError(
             f"--model {settings.model_name} gives {gives} for {samples} images, not logits of the shape "
-            f"{(samples, settings.num_classes)}. Let its factory take num_classes, or set --num_classes to match."
+            f"{(samples, settings.num_classes)}. Let its factory take num_classes, "
+            "or set --num_classes to match; "
+            "for another task, use --workload."
         )
+    return output
+
+
+def _unbuilt(settings: Settings, error: Exception) -> ConfigError:
+    cause, remedy = f"{type(error).__name__}: {first_line(error)}", "--debug shows where."
+    if is_torchvisions(settings.model) or "allocate memory" in cause:
+        return _misfit(settings, error)
+    if isinstance(error, TypeError) and "argument" in cause:
+        remedy = "Only num_classes is passed, so give a function that fills in the rest."
+    return ConfigError(f"--model {settings.model_name} cannot be built: {cause}. {remedy}")
 
 
 def _misfit(settings: Settings, error: Exception) -> ConfigError:
@@ -62,7 +80,12 @@ def _misfit(settings: Settings, error: Exception) -> ConfigError:
     elif "allocate memory" in cause:
         cause, remedy = "there is not enough memory", "Lower --image_size or --num_classes."
     elif not is_torchvisions(settings.model):
-        cause, remedy = f"{type(error).__name__}: {cause}", "Set --image_size to the model's; --debug shows where."
+        remedy = "--debug shows where."
+        if isinstance(error, TypeError) and "argument" in cause:
+            remedy = "It is given only the images; for other inputs, use --workload."
+        elif re.search("size|shape|height|width|dimension", cause, re.IGNORECASE):
+            remedy = "Set --image_size to the model's; --debug shows where."
+        cause = f"{type(error).__name__}: {cause}"
     return ConfigError(
         f"--model {settings.model_name} cannot train on {settings.image_size} px images "
         f"at batch {settings.batch_size}: {cause}. {remedy}"

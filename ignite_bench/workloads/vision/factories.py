@@ -1,21 +1,18 @@
 """From --model to a fresh model: torchvision's, timm's, or the user's own."""
 
 import copy
-import importlib
 import inspect
-import sys
 from collections.abc import Callable
-from functools import partial, reduce
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torchvision
 from torch import nn
 
 from ignite_bench.common.errors import ConfigError, did_you_mean
-from ignite_bench.options.callables import FROM_PYTHON
+from ignite_bench.workloads.importing import current_folder_importable, imported
 
-# Their auxiliary heads need a loss of their own, which no recipe has.
+# By these names they are built without them, so that their figures compare with stored ones.
 WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 
 Factory = Callable[[int, int], Any]  # takes the number of classes and the image size
@@ -25,12 +22,10 @@ def find_factory(model: str | Callable[..., Any]) -> Factory:
     """Builds nothing yet, so it is a quick check of the name."""
     if not isinstance(model, str):
         return partial(_call, model)
-    if model.startswith(FROM_PYTHON):
-        raise ConfigError(f"--model {model} was passed from Python, and a result stores only its name. Pass it again.")
     source, colon, name = model.partition(":")
     if not colon:
         return _from_torchvision(model)
-    return _from_timm(name) if source == "timm" else partial(_call, _imported(source, name))
+    return _from_timm(name) if source == "timm" else partial(_call, imported(model, "model"))
 
 
 def is_torchvisions(model: object) -> bool:
@@ -64,6 +59,12 @@ def _from_timm(name: str) -> Factory:
     if ":" in name or not timm.is_model(name):  # a name with a colon would make timm download
         hint = did_you_mean(name, timm.list_models(), "timm:")
         raise ConfigError(f"timm has no model {name!r}.{hint} timm.list_models() lists them.")
+    architecture, _, tag = name.partition(".")
+    if tag and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
+        raise ConfigError(
+            f"timm has no tag {tag!r} for {architecture}.{did_you_mean(name, tagged, 'timm:')} "
+            f"Weights are not loaded anyway, so timm:{architecture} will do."
+        )
 
     def build(num_classes: int, image_size: int) -> Any:
         try:
@@ -74,29 +75,11 @@ def _from_timm(name: str) -> Factory:
     return build
 
 
-def _imported(module_name: str, attribute: str) -> Callable[..., Any]:
-    here = str(Path.cwd())
-    sys.path.append(here)  # `python -m` looks there, and the installed command would not
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise ConfigError(
-            f"Cannot import {module_name!r} for --model: {type(error).__name__}: {error}. "
-            "Give package.module:factory, installed or in the current folder."
-        ) from error
-    finally:
-        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(here))
-    factory = reduce(lambda owner, name: getattr(owner, name, None), attribute.split("."), module)  # type: ignore[arg-type,return-value]
-    if not callable(factory):
-        hint = did_you_mean(attribute, dir(module))
-        raise ConfigError(f"{module_name} has no function or class {attribute!r}.{hint} Check --model.")
-    return factory
-
-
 def _call(factory: Callable[..., Any], num_classes: int, image_size: int) -> Any:
     if isinstance(factory, nn.Module):
         return copy.deepcopy(factory)  # training must not change the caller's
     parameters = inspect.signature(factory).parameters
     # nn.Module's own constructor has **kwargs, and refuses any.
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and not inspect.isclass(factory)
-    return factory(num_classes=num_classes) if "num_classes" in parameters or takes_any else factory()
+    with current_folder_importable():
+        return factory(num_classes=num_classes) if "num_classes" in parameters or takes_any else factory()

@@ -5,10 +5,10 @@ from ignite_bench.machine.cores import RankShare
 from ignite_bench.options.config import RunConfig, Settings, options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.options.recipes import DEFAULT_RECIPE, PHOTO_SIDE
+from ignite_bench.workloads.batching import check_length
+from ignite_bench.workloads.defaults import workers_for_a_gpu
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, NoiseSplit, PixelSplit
 from ignite_bench.workloads.vision.pipelines.loaders import gets_photo_crops
-
-MOST_WORKERS = 16
 
 
 def with_data_defaults(config: RunConfig, data: Dataset, share: RankShare) -> RunConfig:
@@ -16,6 +16,7 @@ def with_data_defaults(config: RunConfig, data: Dataset, share: RankShare) -> Ru
     photos, is_noise = gets_photo_crops(data, recipe), isinstance(data.train, NoiseSplit)
     own_side = data.train.images.shape[1] if isinstance(data.train, PixelSplit) else PHOTO_SIDE
     evaluation = "epoch" if config.target_accuracy else recipe.defaults["evaluate"] if len(data.test) else "none"
+    evaluation = "none" if config.inference else evaluation
     config = config.with_defaults(
         {
             "dataset": data.name,
@@ -29,25 +30,14 @@ def with_data_defaults(config: RunConfig, data: Dataset, share: RankShare) -> Ru
     if config.resident_data:
         workers = 0
     elif share.device.type == "cuda":
-        workers = min(MOST_WORKERS, max(1, share.cores - 1))
+        workers = workers_for_a_gpu(share)
     else:  # workers take their cores from the model, which needs far more
         workers = max(1, share.cores // 8) if photos else 0
     return config.with_defaults({"num_workers": workers})
 
 
 def check_fit(settings: Settings, data: Dataset) -> None:
-    samples, world_size = len(data.train), settings.global_batch_size // settings.batch_size
-    if settings.global_batch_size > samples:
-        ranks = f" on {world_size} ranks" if world_size > 1 else ""
-        raise ConfigError(
-            f"--batch_size {settings.batch_size}{ranks} is larger than the training set of {samples:,} images. "
-            f"Use at most {samples // world_size}."
-        )
-    if (settings.epoch_length or 0) > (steps := data.full_epoch_steps(settings.global_batch_size)):
-        raise ConfigError(
-            f"--epoch_length {settings.epoch_length} is more than the training set gives at batch "
-            f"{settings.global_batch_size}. Use at most {steps}, and --max_epochs for a longer run."
-        )
+    check_length(settings, len(data.train), "images")
     if (highest := data.highest_label) >= settings.num_classes:
         raise ConfigError(
             f"--num_classes {settings.num_classes} is too few for this dataset, which has the label {highest}. "

@@ -23,17 +23,26 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._members = _members(path)
+        self._kept: dict[str, bytes] = {}
 
-    def first_among(self, names: Collection[str]) -> str | None:
-        """Looks only at the start, so that a large archive of something else costs little."""
+    def first_among(self, names: Collection[str], keep: Collection[str] = ()) -> str | None:
+        """Looks only at the start, so that a large archive of something else costs little.
+
+        `read` will also know those of `keep` that come earlier.
+        """
         with self._as_unreadable():
-            found = next((member for member in islice(self._members, PEEKED_MEMBERS) if member[0] in names), None)
-        self._members = chain([found], self._members) if found else iter(())
-        return found[0] if found else None
+            for name, file in islice(self._members, PEEKED_MEMBERS):
+                if name in names:
+                    self._members = chain([(name, file)], self._members)
+                    return name
+                if name in keep:
+                    self._kept[name] = file.read()
+        self._members = iter(())
+        return None
 
     def read(self, names: Collection[str]) -> dict[str, bytes]:
         """By their last name, whatever folder they are in."""
-        found: dict[str, bytes] = {}
+        found = dict(self._kept)
         with self._as_unreadable():
             for name, file in self._members:
                 if name in found:

@@ -1,6 +1,7 @@
 """CIFAR-10 and CIFAR-100 as Python pickles or binary records, in a folder or in their archive."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from torchvision import datasets
 from ignite_bench.common.errors import DataError
 from ignite_bench.results.notices import notice
 from ignite_bench.workloads.vision.datasets.archives import Archive
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, PixelSplit
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, PixelSplit, numbered
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
-from ignite_bench.workloads.vision.datasets.pickles import read_arrays
+from ignite_bench.workloads.vision.datasets.pickles import read_arrays, read_texts
 
 SIDE = 32
 IMAGE_BYTES = 3 * SIDE * SIDE
@@ -28,6 +29,7 @@ class Cifar:
     train_files: tuple[str, ...]  # the binary version adds .bin
     test_file: str
     meta_file: str
+    names_file: str  # of the binary version
     label_key: str
     label_bytes: int  # before each binary record; the last is the class
     release: Any  # torchvision's class, which holds the official URL, checksum and folder name
@@ -40,11 +42,11 @@ class Cifar:
 
     def read(self, path: Path, ending: str, archive: Archive | None = None) -> Dataset:
         """`path` is a folder, or that of `archive`."""
-        names = self.data_files(ending)
+        names, meta = self.data_files(ending), self.names_file if ending else self.meta_file
         if archive:
-            files = archive.read(names)
+            files = archive.read([*names, meta])
         else:
-            files = {name: (path / name).read_bytes() for name in names if (path / name).is_file()}
+            files = {name: (path / name).read_bytes() for name in (*names, meta) if (path / name).is_file()}
         *train_files, test_file = names
         missing = [name for name in names if name not in files]
         if test_file in missing or set(train_files) <= set(missing):
@@ -52,7 +54,8 @@ class Cifar:
         return Dataset(
             name=self.name,
             format=("binary records" if ending else "Python pickles") + (" in an archive" if archive else ""),
-            num_classes=self.num_classes,
+            class_names=self._class_names(files.get(meta, b""), ending),
+            labels_from=f"the {self.label_key} in its files",
             train=self._read_split(path, {name: files[name] for name in train_files if name in files}),
             test=self._read_split(path, {test_file: files[test_file]}),
             notices=(notice("missing_training_files", files=missing),) if missing else (),
@@ -68,6 +71,14 @@ class Cifar:
         if len(outside := labels[(labels < 0) | (labels >= self.num_classes)]):
             raise ValueError(f"the label {outside[0]} is outside 0 to {self.num_classes - 1}")
         return labels.astype(np.int64)
+
+    def _class_names(self, meta: bytes, ending: str) -> list[str]:
+        """Numbers will do where the file of names is missing or damaged."""
+        with suppress(ValueError):
+            names = meta.decode().split() if ending else read_texts(meta, self.release.meta["key"])
+            if len(names) == self.num_classes:
+                return names
+        return numbered(self.num_classes)
 
     def _read_split(self, path: Path, files: Mapping[str, bytes]) -> PixelSplit:
         parts = []
@@ -107,6 +118,7 @@ CIFARS = {
         train_files=tuple(f"data_batch_{number}" for number in range(1, 6)),
         test_file="test_batch",
         meta_file="batches.meta",
+        names_file="batches.meta.txt",
         label_key="labels",
         label_bytes=1,
         release=datasets.CIFAR10,
@@ -117,6 +129,7 @@ CIFARS = {
         train_files=("train",),
         test_file="test",
         meta_file="meta",
+        names_file="fine_label_names.txt",
         label_key="fine_labels",
         label_bytes=2,
         release=datasets.CIFAR100,

@@ -1,7 +1,7 @@
 """A dataset, whatever it was read from."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +13,36 @@ from numpy.typing import NDArray
 
 from ignite_bench.results.records import DatasetFacts, Notice
 
-Source = NDArray[np.uint8] | str  # an image's pixels, or the path of its file
 SAMPLED_FILES = 16  # stored fingerprints depend on it
+
+
+class Member(NamedTuple):
+    """An encoded image within a larger file."""
+
+    file: str
+    name: str
+    content: bytes | tuple[int, int]  # or its offset and size in the file
+
+    def read(self) -> bytes:
+        if isinstance(self.content, bytes):
+            return self.content
+        with Path(self.file).open("rb") as file:
+            file.seek(self.content[0])
+            return file.read(self.content[1])
+
+
+Encoded = str | Member  # a text is the path of an image's own file
+Source = NDArray[np.uint8] | Encoded
+
+
+def bytes_of(image: Encoded) -> bytes:
+    return Path(image).read_bytes() if isinstance(image, str) else image.read()
+
+
+def size_of(image: Encoded) -> int:
+    if isinstance(image, str):
+        return Path(image).stat().st_size
+    return len(image.content) if isinstance(image.content, bytes) else image.content[1]
 
 
 @dataclass(frozen=True)
@@ -42,14 +70,15 @@ class FileSplit:
     """Images that are decoded each time they are shown."""
 
     folder: Path
-    names: list[str]  # relative to `folder`
+    names: Sequence[Encoded]  # paths are relative to `folder`
     labels: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def sources(self, indices: NDArray[np.int64]) -> list[Source]:
-        return [f"{self.folder}/{self.names[index]}" for index in indices]
+    def sources(self, indices: NDArray[np.int64]) -> list[Encoded]:
+        names = (self.names[index] for index in indices)
+        return [f"{self.folder}/{name}" if isinstance(name, str) else name for name in names]
 
     def select(self, indices: NDArray[np.int64]) -> "FileSplit":
         return FileSplit(self.folder, [self.names[index] for index in indices], self.labels[indices])
@@ -61,9 +90,9 @@ class FileSplit:
     def content(self) -> list[bytes | memoryview]:
         """A sample only: reading every file would take as long as an epoch."""
         contents: list[bytes | memoryview] = []
-        for index in self.sample():
+        for image in self.sources(self.sample()):
             with suppress(OSError):  # the loader reports it, or skips it
-                contents.append((self.folder / self.names[index]).read_bytes())
+                contents.append(bytes_of(image))
         return contents
 
 
@@ -91,7 +120,8 @@ Split = PixelSplit | FileSplit | NoiseSplit
 class Dataset:
     name: str
     format: str
-    num_classes: int
+    class_names: Sequence[str]
+    labels_from: str
     train: Split
     test: Split  # may be empty
     notices: tuple[Notice, ...] = ()
@@ -100,6 +130,10 @@ class Dataset:
     @property
     def synthetic(self) -> bool:
         return self.name == "synthetic"
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
 
     @property
     def highest_label(self) -> int:
@@ -123,11 +157,18 @@ class Dataset:
             "format": self.format,
             "synthetic": self.synthetic,
             "num_classes": self.num_classes,
+            "class_names": [] if self.synthetic else list(self.class_names),
+            "labels_from": self.labels_from,
             "train_samples": len(self.train),
             "test_samples": len(self.test),
             "fingerprint": self.fingerprint,
             "skipped_images": len(self.skipped),
         }
+
+
+def numbered(count: int) -> list[str]:
+    """Names for classes that have none."""
+    return list(map(str, range(count)))
 
 
 class Found(NamedTuple):

@@ -4,13 +4,12 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from ignite_bench.workloads.vision.datasets.dataset import Source
+from ignite_bench.workloads.vision.datasets.dataset import Encoded, Source, bytes_of, size_of
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
 from ignite_bench.workloads.vision.datasets.jpeg import cut_below
 
@@ -25,18 +24,20 @@ DECODING_ERRORS = (OSError, EOFError, ValueError, SyntaxError, Image.Decompressi
 
 def open_image(source: Source, rows_needed: Callable[[int, int], int] | None = None) -> Image.Image:
     """In RGB. If `rows_needed` is called, with the height and width, the rows below its answer may be missing."""
-    if not isinstance(source, str):
+    if isinstance(source, np.ndarray):
         return Image.fromarray(source)
     try:
-        return decode(_top_of(source, rows_needed) if rows_needed else source)
+        return decode(_file_of(source, rows_needed))
     except DECODING_ERRORS as error:
         cause = "it is not an image in a known format" if isinstance(error, UnidentifiedImageError) else error
-        raise UnreadableFile.because(source, cause, SKIP_REMEDY) from error
+        place = source if isinstance(source, str) else f"{source.name} in {source.file}"
+        raise UnreadableFile.because(place, cause, SKIP_REMEDY) from error
 
 
-def _top_of(path: str, rows_needed: Callable[[int, int], int]) -> str | IO[bytes]:
-    file = Path(path)
-    return path if file.stat().st_size > LARGEST_FILE_TO_CUT else io.BytesIO(cut_below(file.read_bytes(), rows_needed))
+def _file_of(image: Encoded, rows_needed: Callable[[int, int], int] | None) -> str | IO[bytes]:
+    if rows_needed and size_of(image) <= LARGEST_FILE_TO_CUT:
+        return io.BytesIO(cut_below(bytes_of(image), rows_needed))
+    return image if isinstance(image, str) else io.BytesIO(image.read())
 
 
 def open_images(sources: Iterable[Source], threads: int) -> Iterator[Image.Image | UnreadableFile]:

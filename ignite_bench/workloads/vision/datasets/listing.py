@@ -14,33 +14,14 @@ def entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
         yield from (entry for entry in found if not entry.name.startswith(CLUTTER))
 
 
-def subfolders(folder: Path) -> list[str]:
-    names = sorted(entry.name for entry in entries(folder) if entry.is_dir())
-    return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
+def subfolders(folder: Path) -> list[Path]:
+    """Those that may be listed."""
+    found = sorted(Path(entry) for entry in entries(folder) if entry.is_dir())
+    return [path for path in found if os.access(path, os.R_OK | os.X_OK)]
 
 
-def images_below(
-    folder: Path | str, prefix: str = "", passed_over: list[str] | None = None, _ancestors: tuple[str, ...] = ()
-) -> Iterator[str]:
-    """Paths relative to `folder`, after `prefix`, in no order. Links are followed, but not round a loop.
-
-    Files that may be images of another kind are added to `passed_over`.
-    """
-    if (real := os.path.realpath(folder)) in _ancestors:
-        return
-    for entry in entries(folder):
-        if entry.is_dir():
-            yield from images_below(entry.path, f"{prefix}{entry.name}/", passed_over, (*_ancestors, real))
-        elif is_image(entry):
-            yield prefix + entry.name
-        elif passed_over is not None and ("." not in entry.name or entry.name.lower().endswith(UNREAD_ENDINGS)):
-            passed_over.append(entry.path)
-
-
-def is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(IMAGE_ENDINGS)
-
-
-def has_an_image(folder: Path) -> bool:
-    """Directly in it, or directly in images/ as in Tiny-ImageNet."""
-    return any(any(map(is_image, entries(place))) for place in (folder, folder / "images") if place.is_dir())
+def has_an_image(folder: Path, depth: int = 0) -> bool:
+    """In it, or at most `depth` folders further down."""
+    if any(entry.name.lower().endswith(IMAGE_ENDINGS) for entry in entries(folder)):
+        return True
+    return depth > 0 and any(has_an_image(subfolder, depth - 1) for subfolder in subfolders(folder))

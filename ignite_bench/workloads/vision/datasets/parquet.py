@@ -1,61 +1,106 @@
-"""CIFAR as Hugging Face keeps it: parquet files of encoded images."""
+"""Parquet files of encoded images, as on Hugging Face. They allow no reading by row, so they stay in memory."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from ignite_bench.common import units
 from ignite_bench.common.errors import DataError
+from ignite_bench.common.text import few
 from ignite_bench.workloads.vision.datasets.cifar import CIFARS, SIDE, Cifar
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, PixelSplit
+from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member, numbered
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
 from ignite_bench.workloads.vision.datasets.images import DECODING_ERRORS, decode
+from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, letters
+from ignite_bench.workloads.vision.datasets.reading import Reading
 
-LABEL_COLUMNS = {"cifar100": "fine_label", "cifar10": "label"}
+CIFAR_COLUMNS = {("img", "fine_label"): CIFARS["cifar100"], ("img", "label"): CIFARS["cifar10"]}
+MOST_BYTES = 8 * 2**30
 
 
-def parquet_files(folder: Path, split: str) -> list[Path]:
-    return sorted(folder.glob(f"{split}*.parquet"))
+class Columns(NamedTuple):
+    image: str
+    label: str
+    class_names: list[str] | None
+    cifar: Cifar | None
 
 
-def cifar_in_parquet(path: Path) -> Cifar:
+def find_parquet(place: Path, reading: Reading) -> list[Found]:
+    files = files_in(place, (".parquet",))
+    if not (splits := by_split(([path.stem, path.parent.name], path) for path in files)):
+        return []
+    columns = _columns(next(iter(splits.values()))[0], reading)
+    name = columns.cifar.name if columns.cifar else "parquet"
+    return [Found(name, place, partial(_read, place, name, splits, columns, reading))]
+
+
+def _read(place: Path, name: str, splits: dict[str, list[Path]], columns: Columns, reading: Reading) -> Dataset:
+    if (size := sum(path.stat().st_size for paths in splits.values() for path in paths)) > MOST_BYTES:
+        raise DataError(
+            f"The parquet files in {place} take {units.memory(size)}, over the limit of {MOST_BYTES / 2**30:g} GiB for "
+            "holding them in memory. Give a folder with links to some of them, or use WebDataset shards."
+        )
+    if columns.cifar and len(splits) < 2:
+        raise DataError(f"{place} lacks train*.parquet or test*.parquet. Get a whole copy of {name}.")
+
+    def records(paths: list[Path]) -> Records:
+        images, labels = [], []
+        for path in reading.progress("Reading parquet files", paths):
+            with _opened(path) as file:
+                table = file.read(columns=[columns.image, columns.label])
+                labels += table[columns.label].to_pylist()
+                if columns.cifar:
+                    columns.cifar.check_labels(table[columns.label].to_numpy(), len(table))
+                images += [_member(path, row, cell) for row, cell in enumerate(table[columns.image].to_pylist())]
+        return Records(images, labels)
+
+    source = f"column {columns.label}"
+    return assemble(
+        place, splits, records, name=name, format="parquet", labels_from=source, class_names=columns.class_names
+    )
+
+
+def _member(path: Path, row: int, cell: Any) -> Member:
+    return Member(str(path), f"row {row}", (cell["bytes"] if isinstance(cell, dict) else cell) or b"")
+
+
+def _columns(path: Path, reading: Reading) -> Columns:
     with _opened(path) as file:
-        columns = file.schema_arrow.names
-    for name, label_column in LABEL_COLUMNS.items():
-        if {"img", label_column} <= set(columns):
-            return CIFARS[name]
-    cause = f"its columns are {', '.join(columns)}, not CIFAR's img with label or fine_label"
-    raise UnreadableFile.because(path, cause, "Save other datasets as class folders.")
+        schema = file.schema_arrow
+        pictures = [field.name for field in schema if "binary" in str(field.type) and "list" not in str(field.type)]
+        if not pictures:
+            raise ValueError(f"none of its columns ({few(schema.names, 10)}) holds images")
+        image = _one(path, "image_column", reading.image_column, pictures, pictures)
+        others = [name for name in schema.names if name not in pictures]
+        titled = [name for name in others if LABEL_COLUMN.fullmatch(letters(name))]
+        usual = [name for name in ("label", "labels", "fine_label") if name in others]
+        label = _one(path, "label_column", reading.label_column, usual or titled, others)
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        names = features.get(label, {}).get("names")
+        cifar = CIFAR_COLUMNS.get((image, label))
+        if cifar and not _could_be(cifar, names, next(file.iter_batches(1, columns=[image, label])).to_pylist()[0]):
+            cifar = None
+    return Columns(image, label, names or (numbered(cifar.num_classes) if cifar else None), cifar)
 
 
-def read_parquet(folder: Path, cifar: Cifar) -> Dataset:
-    train, test = (_read_split(folder, split, cifar) for split in ("train", "test"))
-    return Dataset(name=cifar.name, format="parquet", num_classes=cifar.num_classes, train=train, test=test)
+def _one(path: Path, option: str, asked: str | None, likely: Sequence[str], possible: Sequence[str]) -> str:
+    found = [name for name in possible if name.lower() == asked.lower()] if asked else likely
+    if len(found) != 1:
+        raise DataError(f"Choose a column of {path} with --{option}. It has {few(possible, 20) or 'none that fits'}.")
+    return found[0]
 
 
-def _read_split(folder: Path, split: str, cifar: Cifar) -> PixelSplit:
-    images, labels, label_column = [], [], LABEL_COLUMNS[cifar.name]
-    if not (paths := parquet_files(folder, split)):
-        raise DataError(f"{folder} has no {split}*.parquet. Get a whole copy of {cifar.name}.")
-    for path in paths:
-        with _opened(path) as file:
-            table = file.read(columns=["img", label_column])
-            labels.append(cifar.check_labels(table[label_column].to_numpy(), len(table)))
-            images += [_pixels(cell, row) for row, cell in enumerate(table["img"].to_pylist())]
-    return PixelSplit(np.stack(images), np.concatenate(labels))
-
-
-def _pixels(cell: Any, row: int) -> Any:
-    try:
-        image = decode(io.BytesIO(cell["bytes"] if isinstance(cell, dict) else cell))
-    except (*DECODING_ERRORS, KeyError, TypeError) as error:
-        raise ValueError(f"row {row} holds no readable image") from error
-    if image.size != (SIDE, SIDE):
-        raise ValueError(f"the image in row {row} has {image.width}x{image.height} pixels, not CIFAR's {SIDE}x{SIDE}")
-    return np.asarray(image)
+def _could_be(cifar: Cifar, names: list[str] | None, row: dict[str, Any]) -> bool:
+    image, label = row.values()
+    with suppress(*DECODING_ERRORS):
+        size = decode(io.BytesIO(_member(Path(), 0, image).read())).size
+        return size == (SIDE, SIDE) and isinstance(label, int) and (not names or len(names) == cifar.num_classes)
+    return False
 
 
 @contextmanager
@@ -66,6 +111,8 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DataError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from error
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
+            if not file.metadata.num_rows:
+                raise ValueError("it has no images")
             yield file
-    except (OSError, ValueError, KeyError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, KeyError, AttributeError, pyarrow.ArrowException) as error:
         raise UnreadableFile.because(path, error) from error

@@ -8,10 +8,13 @@ import io
 import pickle
 import re
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 
 class _PickledType:
@@ -78,11 +81,19 @@ class _Unpickler(pickle.Unpickler):
 
 def read_arrays(pickled: bytes, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
     """Those of `names` that the pickled dictionary has, as arrays. Any fault is a ValueError."""
+    return _read(pickled, names, _array)
+
+
+def read_texts(pickled: bytes, name: str) -> list[str]:
+    return _read(pickled, (name,), lambda values: list(map(_text, values))).get(name, [])
+
+
+def _read(pickled: bytes, names: tuple[str, ...], convert: Callable[[Any], T]) -> dict[str, T]:
     try:
         content = _Unpickler(io.BytesIO(pickled), encoding="bytes").load()
         if not isinstance(content, dict):
             raise ValueError("it does not hold a dictionary")
-        return {_text(key): _array(value) for key, value in content.items() if _text(key) in names}
+        return {_text(key): convert(value) for key, value in content.items() if _text(key) in names}
     except Exception as error:  # damaged pickles raise nearly anything
         cause = "it ends too early" if isinstance(error, EOFError) else str(error) or type(error).__name__
         raise ValueError(cause) from error

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ignite_bench.results.records import Record
 from ignite_bench.workloads.vision.datasets.cifar import SIDE
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, PixelSplit
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, PixelSplit, numbered
 
 TRAIN_SAMPLES = 50_000
 NOISE_LEVELS = 64
@@ -28,6 +29,5 @@ def synthetic_dataset(num_classes: int, test_samples: int) -> Dataset:
         return PixelSplit(images, labels)
 
     train = generate(TRAIN_SAMPLES)
-    return Dataset(
-        name="synthetic", format="generated", num_classes=num_classes, train=train, test=generate(test_samples)
-    )
+    facts: Record = {"class_names": numbered(num_classes), "labels_from": "the generator"}
+    return Dataset(name="synthetic", format="generated", train=train, test=generate(test_samples), **facts)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import numpy as np
 import torch
@@ -13,23 +12,17 @@ from ignite_bench.options.config import Settings
 from ignite_bench.options.recipes import Recipe
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import DatasetFacts, Notice
+from ignite_bench.workloads.batching import accumulated, rank_positions
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit, NoiseSplit, PixelSplit
 from ignite_bench.workloads.vision.datasets.images import SKIP_REMEDY
 from ignite_bench.workloads.vision.pipelines.fixed_batch import FixedBatchPipeline
 from ignite_bench.workloads.vision.pipelines.loader import BatchFormat, Loader, Pipeline
 from ignite_bench.workloads.vision.pipelines.per_image import PerImagePipeline
-from ignite_bench.workloads.vision.pipelines.plan import (
-    Plan,
-    photo_plan,
-    plain_plan,
-    rank_positions,
-    train_subset,
-    training_plan,
-)
+from ignite_bench.workloads.vision.pipelines.plan import Plan, photo_plan, plain_plan, train_subset, training_plan
 from ignite_bench.workloads.vision.pipelines.resident import AugmentedInTheStep, ResidentPipeline
 from ignite_bench.workloads.vision.pipelines.transforms import PadAndCrop, PhotoCrop
 from ignite_bench.workloads.vision.pipelines.workers import OnFault, Transform, Workers
-from ignite_bench.workloads.workload import Inputs
+from ignite_bench.workloads.workload import Inputs, Split
 
 
 def gets_photo_crops(data: Dataset, recipe: Recipe) -> bool:
@@ -38,10 +31,12 @@ def gets_photo_crops(data: Dataset, recipe: Recipe) -> bool:
 
 
 class Loaders:
+    scored_splits: tuple[Split, ...] = ("train", "test")
+
     def __init__(self, data: Dataset, settings: Settings, device: torch.device, rank: int = 0) -> None:
         self._data, self._settings, self._rank = data, settings, rank
         self.can_be_resident = not gets_photo_crops(data, settings.chosen_recipe)
-        self._world_size = settings.global_batch_size // settings.batch_size
+        self._world_size = settings.world_size
         self._workers = Workers(settings.num_workers, device)
         self._format = BatchFormat(
             batch_size=settings.batch_size,
@@ -51,10 +46,11 @@ class Loaders:
             device=device,
         )
         steps = settings.epoch_length or data.full_epoch_steps(settings.global_batch_size)
-        positions = rank_positions(steps, settings.batch_size, rank, self._world_size)
-        self.train = Loader(*self._training(positions), len(positions), settings.batch_size)
+        positions = rank_positions(steps, settings.step_size, rank, self._world_size)
+        self._loader = Loader(*self._training(positions), len(positions), settings.batch_size)
+        self.train = accumulated(self._loader, settings.accumulate)
 
-    def evaluation(self, split: Literal["train", "test"]) -> Loader:
+    def evaluation(self, split: Split) -> Loader:
         """Built anew each time, so that it holds no device memory during training.
 
         Of the training set it takes as many images as the test set has, without augmentation.
@@ -67,7 +63,7 @@ class Loaders:
         return Loader(pipeline, lambda epoch: plain_plan(len(shard)), len(shard), self._settings.batch_size)
 
     def prepare(self, inputs: Inputs) -> Inputs:
-        pipeline = self.train.pipeline
+        pipeline = self._loader.pipeline
         return pipeline.augment(inputs) if isinstance(pipeline, AugmentedInTheStep) else inputs
 
     def waited_seconds(self) -> float:

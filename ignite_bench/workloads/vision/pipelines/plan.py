@@ -51,11 +51,6 @@ def train_subset(total: int, samples: int, seed: int) -> NDArray[np.int64]:
     return _generator(seed, Stream.TRAIN_SUBSET, epoch=0).permutation(total)[:samples]
 
 
-def rank_positions(steps: int, batch_size: int, rank: int, world_size: int) -> Positions:
-    """A rank's slice of each global batch. Any number of ranks thus sees what one would at the global batch."""
-    return np.arange(steps * world_size * batch_size).reshape(steps, world_size, batch_size)[:, rank].ravel()
-
-
 def photo_plan(total: int, positions: Positions, seed: int, epoch: int) -> Plan:
     """A crop depends on the photograph's size, which only the worker learns. So it gets a seed to draw from."""
     seeds = _generator(seed, Stream.AUGMENTATION, epoch).integers(2**63, size=positions[-1] + 1)

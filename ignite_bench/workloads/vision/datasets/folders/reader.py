@@ -1,0 +1,226 @@
+"""Putting together what the folders, the tables and the files' names say. Two readings are refused."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ignite_bench.common.errors import DataError
+from ignite_bench.common.text import few
+from ignite_bench.results.notices import notice
+from ignite_bench.results.records import Notice
+from ignite_bench.workloads.vision.datasets.classes import Classes
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit
+from ignite_bench.workloads.vision.datasets.folders.catalogue import FOLDER_CHOICES, Catalogue
+from ignite_bench.workloads.vision.datasets.folders.class_folders import classes_by_folder, held_out_classes
+from ignite_bench.workloads.vision.datasets.folders.file_names import classes_in_names
+from ignite_bench.workloads.vision.datasets.folders.held_out_labels import held_out_labels, number_classes
+from ignite_bench.workloads.vision.datasets.folders.label_columns import (
+    Labels,
+    check_agrees_with_folders,
+    labels_from_tables,
+)
+from ignite_bench.workloads.vision.datasets.folders.listings import Listing
+from ignite_bench.workloads.vision.datasets.folders.split_folders import Members, split_by_folders
+from ignite_bench.workloads.vision.datasets.folders.split_lists import rows_of, split_by_lists
+from ignite_bench.workloads.vision.datasets.folders.tree import scan
+from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING, split_of, words
+from ignite_bench.workloads.vision.datasets.reading import Reading
+
+BY_FOLDERS, BY_NAMES = "the folders' names", "the files' names"
+
+
+def read_folders(root: Path, reading: Reading) -> Dataset:
+    return _Reader(root, reading).read()
+
+
+class _Reader:
+    def __init__(self, root: Path, reading: Reading) -> None:
+        self._reading, self._tree = reading, scan(root, reading)
+        self._tables, self._splits = Catalogue(self._tree, reading), split_by_folders(self._tree)
+        self._choice = reading.labels if reading.labels in FOLDER_CHOICES else None
+        self._by_folder = classes_by_folder(self._tree, self._splits["train"], self._choice)
+        self._notices: list[Notice] = []
+        self._matched_named_table = False
+
+    def read(self) -> Dataset:
+        tree, pool = self._tree, self._files(self._splits["train"])
+        held_out = next((split for split in HELD_OUT if split in self._splits), None)
+        listings = self._pool_listings(pool, held_out)
+        named = [listing for listing in listings if listing.path in self._tables.named]
+        listed = None if held_out else split_by_lists(named, pool) or split_by_lists(listings, pool)
+        train_files = [file for file in pool if file in listed.train] if listed else pool
+        training = (
+            [each.only([file in listed.train for file in each.files]) for each in listings] if listed else listings
+        )
+
+        labels = self._training_labels([listing for listing in training if listing.files], pool)
+        train = {file: labels.by_file[file] for file in train_files if file in labels.by_file}
+        if len(classes := Classes(train.values())) < 2:
+            raise DataError(f"By {labels.source}, {tree.root} has fewer than two classes. Give the whole dataset.")
+        test_files = sorted(listed.held_out) if listed else self._files(self._splits[held_out]) if held_out else []
+        test: dict[str, int] = {}
+        sources = [labels.source, *([f"split by {listed.source}"] if listed else [])]
+        try:
+            if test_files:
+                test, source = self._held_out_labels(
+                    test_files, listed.split if listed else str(held_out), labels, classes
+                )
+                sources += [f"for the test images, {source}"] * (source not in labels.source + sources[-1])
+        except _Unlabelled as error:
+            # A test/ without labels is usual, as in Kaggle's competitions.
+            if self._reading.needs_test and (listed.split if listed else held_out) == "val":
+                raise DataError(f"{error} Or use --evaluate none.") from error
+            place = listed.source if listed else self._folder_of(self._splits[str(held_out)])
+            self._notices.append(notice("test_split_unused", folder=str(place), cause=str(error)))
+        if self._tables.named and not self._matched_named_table:
+            raise DataError(f"No row of {few(self._tables.named)} names an image in {tree.root}. Check --labels.")
+        if not test_files:
+            self._note_unread_splits()
+        self._note_passed_over(train, test or dict.fromkeys(test_files, 0), held_out, listings if listed else [])
+        return Dataset(
+            name="folders",
+            format="class folders" if labels.source == BY_FOLDERS else "image files",
+            class_names=classes.names,
+            labels_from="; ".join(sources + [f"left out {what}" for what in tree.set_aside]),
+            train=self._split(list(train), classes.numbers(list(train.values()))),
+            test=self._split(list(test), np.array(list(test.values()), np.int64)),
+            notices=tuple(self._notices),
+        )
+
+    def _pool_listings(self, pool: list[str], held_out: str | None) -> list[Listing]:
+        if self._choice:
+            return []
+        if not held_out:
+            return self._listings(pool, None)
+        is_settled = bool(self._by_folder and not self._by_folder.doubt)
+        are_numbers = is_settled and all(map(str.isdecimal, self._by_folder.classes.values()))  # type: ignore[union-attr]
+        listings = self._listings(pool, (None, *TRAINING), titled=is_settled and not are_numbers)
+        return [rows_of(listing, TRAINING) for listing in listings]
+
+    def _training_labels(self, listings: list[Listing], pool: list[str]) -> Labels:
+        asked, by_folder = self._reading.label_column, self._by_folder
+        named = [listing for listing in listings if listing.path in self._tables.named]
+        if (named or asked) and (labels := labels_from_tables(named or listings, asked)):
+            return labels
+        if asked and (listings or not (by_folder and len(self._splits) > 1)):
+            titles = [f"{few(listing.columns, 20)} in {listing.path}" for listing in listings if listing.columns]
+            raise DataError(f"--label_column {asked} is in no table of these images. There is {few(titles) or 'none'}.")
+        if by_folder and not by_folder.doubt:
+            by_file = {file: name for folder, name in by_folder.classes.items() for file in self._tree.files(folder)}
+            for listing in listings:
+                check_agrees_with_folders(listing, by_file)
+            if by_folder.has_subfolders:
+                self._notices.append(notice("subfolders_merged"))
+            return Labels(by_file, BY_FOLDERS)
+        if labels := labels_from_tables(listings, None):
+            return labels
+        if self._tables.faults:
+            raise self._tables.faults[0]
+        if by_folder:
+            raise DataError(by_folder.doubt)
+        if by_name := classes_in_names(pool):
+            return Labels(by_name, BY_NAMES)
+        raise DataError(
+            f"The images in {self._folder_of(self._splits['train'])} have no labels: they are in fewer than two class "
+            "folders, and neither a table nor their names give a class. Put each class in a folder, or add --labels "
+            f"TABLE; without classes, use --workload.{self._unread_tables()}"
+        )
+
+    def _held_out_labels(
+        self, files: list[str], split: str, labels: Labels, classes: Classes
+    ) -> tuple[dict[str, int], str]:
+        members = self._splits.get(split)
+        if labels.source == BY_FOLDERS and (by_folder := self._held_out_by_folder(members, classes)):
+            return by_folder, BY_FOLDERS
+        own = {} if labels.column else labels.by_file
+        own = classes_in_names(files) or {} if members and labels.source == BY_NAMES else own
+        if numbers := {file: classes.find(own[file]) for file in files if file in own}:
+            if unknown := [file for file, number in numbers.items() if number is None]:
+                raise DataError(f"{self._tree.root / unknown[0]} is of a class that the training set lacks. Remove it.")
+            return {file: number or 0 for file, number in numbers.items()}, labels.source
+        try:
+            if found := self._held_out_from_tables(files, split, labels, classes):
+                return found
+            if by_folder := self._held_out_by_folder(members, classes):
+                return by_folder, BY_FOLDERS
+            if self._tables.faults:
+                raise self._tables.faults[0]
+        except DataError as error:
+            raise _Unlabelled(str(error)) from error
+        place = self._folder_of(members) if members else f"the {split} split"
+        raise _Unlabelled(
+            f"The images in {place} have no labels: they are in none of the training set's class folders, and no table "
+            f"gives their classes. Add one.{self._unread_tables()}"
+        )
+
+    def _held_out_by_folder(self, members: Members | None, classes: Classes) -> dict[str, int]:
+        found = held_out_classes(self._tree, members or {}, classes, self._choice == "subfolders")
+        return {file: number for folder, number in found.items() for file in self._tree.files(folder)}
+
+    def _held_out_from_tables(
+        self, files: list[str], split: str, labels: Labels, classes: Classes
+    ) -> tuple[dict[str, int], str] | None:
+        def training() -> list[Listing]:
+            return self._listings(list(labels.by_file), (None, *TRAINING))
+
+        in_folders = split in self._splits
+        listings = [rows_of(each, [split]) for each in self._listings(files, (None, split) if in_folders else None)]
+        if in_folders and any(listing.split is None for listing in listings):  # train/1.png is not test/1.png
+            taken = {(each.path, line) for each in training() for line in rows_of(each, TRAINING).lines}
+            listings = [each.only([(each.path, line) not in taken for line in each.lines]) for each in listings]
+        listings = [listing for listing in listings if listing.files]
+        named = [listing for listing in listings if listing.path in self._tables.named]
+        return held_out_labels(
+            named or listings,
+            files,
+            classes,
+            labels.column,
+            self._reading.label_column,
+            lambda: number_classes(training(), labels.by_file, classes, self._tables.class_lists(classes)),
+        )
+
+    def _listings(self, files: list[str], splits: tuple[str | None, ...] | None, titled: bool = False) -> list[Listing]:
+        listings = self._tables.listings(files, splits, titled)
+        self._matched_named_table |= any(listing.path in self._tables.named for listing in listings)
+        return listings
+
+    def _note_unread_splits(self) -> None:
+        for table in [] if self._choice else [*self._tree.tables, *self._tree.unread_tables]:
+            if split_of(table[-1]) in HELD_OUT or {"split", "splits", "partition"} & set(words(table[-1])):
+                cause = "It may hold a split, but is no text that names images with train, val or test."
+                self._notices.append(notice("test_split_unused", folder=str(self._tree.path(table)), cause=cause))
+                return
+
+    def _note_passed_over(
+        self, train: dict[str, str], test: dict[str, int], held_out: str | None, lists: list[Listing]
+    ) -> None:
+        """Not the images of a split that is not needed."""
+        spare = {
+            folder for split, members in self._splits.items() if split not in ("train", held_out) for folder in members
+        }
+        listed = {file for listing in lists for file in listing.files}
+        files = (file for folder in self._tree.images.keys() - spare for file in self._tree.files(folder))
+        if unused := [f for f in files if not (f in train or f in test or f in listed)] + self._tree.odd_files:
+            self._notices.append(
+                notice("files_passed_over", files=len(unused), example=str(self._tree.root / min(unused)))
+            )
+
+    def _unread_tables(self) -> str:
+        names = [self._tree.path(table) for table in self._tree.unread_tables]
+        return f" If {few(names)} holds the labels, save it as CSV." if names else ""
+
+    def _files(self, members: Members) -> list[str]:
+        return [file for folder in members for file in self._tree.files(folder)]
+
+    def _folder_of(self, members: Members) -> Path:
+        folder, at = next(iter(members.items()))
+        return self._tree.path(() if at is None else folder[: at + 1])
+
+    def _split(self, files: list[str], labels: np.typing.NDArray[np.int64]) -> FileSplit:
+        """By class, then by name, wherever the labels came from."""
+        order = np.array(sorted(range(len(files)), key=files.__getitem__), np.int64)
+        return FileSplit(self._tree.root, files, labels).select(order[np.argsort(labels[order], kind="stable")])
+
+
+class _Unlabelled(DataError):
+    """The held-out split cannot be used."""

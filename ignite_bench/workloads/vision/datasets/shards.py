@@ -1,0 +1,108 @@
+"""WebDataset shards: tar files in which the members of a sample share a name. Images are read from them in place."""
+
+import json
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ignite_bench.common.errors import DataError
+from ignite_bench.common.text import few
+from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member
+from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.listing import IMAGE_ENDINGS
+from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, letters
+from ignite_bench.workloads.vision.datasets.reading import Reading
+
+PEEKED_SAMPLES = 3
+LARGEST_LABEL_FILE = 2**20
+Sample = dict[str, tarfile.TarInfo]  # by what follows the first dot of the name
+
+
+class Fields(NamedTuple):
+    image: str | None  # None for a sample's only image
+    label: str
+    key: str | None  # within the label's JSON
+
+
+def find_shards(place: Path, reading: Reading) -> list[Found]:
+    splits = by_split(([path.stem, path.parent.name], path) for path in files_in(place, (".tar",)))
+    if not splits:
+        return []
+    with _opened(first := next(iter(splits.values()))[0]) as tar:
+        samples = list(islice(_samples(tar), PEEKED_SAMPLES))
+        if not samples or not all(0 < len(_images(sample)) < len(sample) for sample in samples):
+            return []
+        fields = _fields(first, tar, samples[0], reading)
+    return [Found("webdataset", place, partial(_read, place, splits, fields, reading))]
+
+
+def _read(place: Path, splits: dict[str, list[Path]], fields: Fields, reading: Reading) -> Dataset:
+    def records(paths: list[Path]) -> Records:
+        images, labels = [], []
+        for path in reading.progress("Indexing shards", paths):
+            with _opened(path) as tar:
+                for sample in _samples(tar):
+                    if not (pictures := [name for name in _images(sample) if fields.image in (None, name)]):
+                        raise ValueError(f"{next(iter(sample.values())).name} has no image beside it")
+                    image = sample[pictures[0]]
+                    images.append(Member(str(path), image.name, (image.offset_data, image.size)))
+                    labels.append(_label(tar, sample, fields))
+        return Records(images, labels)
+
+    source = f"each sample's .{fields.label}" + (f" ({fields.key})" if fields.key else "")
+    return assemble(place, splits, records, name="webdataset", format="WebDataset shards", labels_from=source)
+
+
+def _fields(path: Path, tar: tarfile.TarFile, sample: Sample, reading: Reading) -> Fields:
+    pictures, asked = _images(sample), reading.label_column
+    if reading.image_column not in pictures and (reading.image_column or len(pictures) > 1):
+        raise DataError(f"Choose the images of {path} with --image_column. A sample has {few(pictures)}.")
+    keys = json.loads(_content(tar, sample["json"])) if "json" in sample else {}
+    places: list[tuple[str, str | None]] = [(name, None) for name in sample if name not in (*pictures, "json")]
+    places += [("json", key) for key in keys] if isinstance(keys, dict) else []
+    named = {key or name: (name, key) for name, key in reversed(places)}
+    titled = ["cls"] if "cls" in named else [name for name in named if LABEL_COLUMN.fullmatch(letters(name))]
+    found = [name for name in named if name.lower() == asked.lower()] if asked else titled
+    if len(found) != 1:
+        raise DataError(f"Choose the labels of {path} with --label_column. A sample has {few(sorted(named), 20)}.")
+    return Fields(reading.image_column, *named[found[0]])
+
+
+def _label(tar: tarfile.TarFile, sample: Sample, fields: Fields) -> Any:
+    if fields.label not in sample:
+        return None
+    content = _content(tar, sample[fields.label])
+    return json.loads(content).get(fields.key) if fields.key else content.decode().strip()
+
+
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    if member.size > LARGEST_LABEL_FILE or not (file := tar.extractfile(member)):
+        raise ValueError(f"{member.name} is too large for a label")
+    return file.read()
+
+
+def _samples(tar: tarfile.TarFile) -> Iterator[Sample]:
+    named = ((member, *member.name.rpartition("/")[::2]) for member in tar if member.isfile())
+    visible = ((member, folder, name.partition(".")) for member, folder, name in named if not name.startswith("."))
+    for _, members in groupby(visible, key=lambda each: (each[1], each[2][0])):
+        yield {name[2].lower(): member for member, _, name in members}
+
+
+def _images(sample: Sample) -> list[str]:
+    return [name for name in sample if f".{name}".endswith(IMAGE_ENDINGS)]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tarfile.TarFile]:
+    try:
+        if path.stat().st_size % tarfile.BLOCKSIZE:  # tarfile would take a cut header for the end
+            raise EOFError
+        with tarfile.open(path, "r:") as tar:
+            yield tar
+    except (OSError, EOFError, ValueError, AttributeError, tarfile.TarError) as error:
+        raise UnreadableFile.because(path, error) from error

@@ -1,0 +1,110 @@
+"""A DataLoader that answers requests in their order, with workers that start once and end quickly."""
+
+import multiprocessing.connection
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
+
+from ignite_bench.common.errors import OutOfMemory, RunError
+from ignite_bench.common.spawning import main_module_hidden
+from ignite_bench.handlers.memory import memory_kills
+
+CLOSING_SECONDS = 1
+
+
+class _Requests:
+    pending: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.pending
+
+
+class WorkerPool:
+    """`server[request]` gives the answer. With a count of 0, the work is done in this process."""
+
+    def __init__(self, server: Dataset[Any], count: int, device: torch.device) -> None:
+        self.waited_seconds = 0.0
+        self._requests = _Requests()
+        self._memory_kills_before = memory_kills()
+        self._loader = DataLoader(
+            server,
+            batch_size=None,
+            collate_fn=_unchanged,
+            sampler=self._requests,
+            num_workers=count,
+            persistent_workers=count > 0,
+            multiprocessing_context="spawn" if count else None,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # or it would draw from the generator that dropout uses
+        )
+
+    def answers(self, requests: Iterable[Any]) -> Iterator[Any]:
+        self._requests.pending = requests
+        asked_at = perf_counter()
+        for answer in self._answers():
+            self.waited_seconds += perf_counter() - asked_at
+            yield answer
+            asked_at = perf_counter()
+
+    def settle(self) -> None:
+        """Starting a pass makes the DataLoader wait for each worker to finish what it has been given."""
+        list(self.answers(()))
+
+    def close(self) -> None:
+        # Persistent workers otherwise live until the garbage collector finds their loader.
+        if shut_down := getattr(self._loader._iterator, "_shutdown_workers", None):
+            # It would wait 5 s for each one that is busy with a batch.
+            impatience = threading.Timer(CLOSING_SECONDS, lambda: [worker.kill() for worker in self._processes()])
+            impatience.start()
+            shut_down()
+            impatience.cancel()
+            impatience.join()
+            self._loader._iterator = None  # frees its semaphores now, as a rank exits without collecting garbage
+
+    def _answers(self) -> Iterator[Any]:
+        try:
+            with main_module_hidden(), _without_child_signal_handler():
+                answers = iter(self._loader)
+            yield from answers
+        except (RuntimeError, OSError, EOFError) as error:
+            # A dying worker breaks its connection a moment before it has an exit code.
+            ended = multiprocessing.connection.wait([worker.sentinel for worker in self._processes()], CLOSING_SECONDS)
+            for worker in self._processes():
+                if worker.sentinel in ended:
+                    worker.join()
+                    if worker.exitcode < 0:
+                        raise self._killed(-worker.exitcode) from error
+            raise
+
+    def _killed(self, number: int) -> RunError:
+        remedy = "lower --num_workers or --batch_size."
+        if number == signal.SIGKILL and memory_kills() > self._memory_kills_before:
+            return OutOfMemory(f"The system ran out of memory and killed a loader worker. {remedy.capitalize()}")
+        cause = f"A loader worker was killed by signal {number} ({signal.strsignal(number)})."
+        return RunError(
+            cause + f" The system does that when memory runs out; if so, {remedy}" * (number == signal.SIGKILL)
+        )
+
+    def _processes(self) -> list[Any]:
+        return getattr(self._loader._iterator, "_workers", [])
+
+
+def _unchanged(answer: Any) -> Any:
+    return answer
+
+
+@contextmanager
+def _without_child_signal_handler() -> Iterator[None]:
+    """torch would install one for good, which raises at any line. The loader notices a dead worker without it."""
+    was_set, signal_handling._SIGCHLD_handler_set = signal_handling._SIGCHLD_handler_set, True
+    try:
+        yield
+    finally:
+        signal_handling._SIGCHLD_handler_set = was_set

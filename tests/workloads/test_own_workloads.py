@@ -1,0 +1,239 @@
+"""A workload that has no images, classes or cross-entropy of ours goes through everything."""
+
+import random
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ignite.metrics import Accuracy, ConfusionMatrix, IoU, mIoU
+from rank_pool import rank_pool
+from small_workloads import Stream, Tagger, plain_loop, sentences, tagging
+from support import ROOT, run_here
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import ignite_bench
+from ignite_bench import ConfigError, DataError, Workload, compare
+from ignite_bench.cli.main import main
+
+QUICK = {"batch_size": 4, "device": "cpu", "quiet": True}
+TOKENS = sum(map(len, sentences(24)))
+
+
+def run(workload=tagging, **options):
+    return ignite_bench.run(workload=workload, **QUICK | options)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    with rank_pool(2, tmp_path_factory.mktemp("ranks")) as call:
+        yield call
+
+
+def as_a_rank(monkeypatch, workload, **options):
+    return run_here(workload=workload, backend="gloo", **QUICK | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({}, 1e-5), ({"precision": "amp-bf16"}, 0.03), ({"precision": "amp-o2", "loss_scale": 128}, 5e-3)],
+)
+def test_it_learns_what_a_plain_loop_does_also_across_a_resume(options, tolerance):
+    for epochs in (1, 2):
+        result = run(max_epochs=epochs, checkpoint_dir="saved", resume=True, phases=True, **options)
+    assert result.step_losses == pytest.approx(plain_loop(tagging, 4, epochs=2), rel=tolerance)
+    assert [(epoch["samples"], epoch["accuracy"]) for epoch in result.epochs] == [(TOKENS, None)] * 2
+    assert (len(result.restarts), result.summary["shortened"]) == (1, False)
+    assert result.summary["samples_per_second"] == pytest.approx(2 * TOKENS / sum(result.step_seconds))
+
+
+def test_the_command_line_speaks_of_tokens_and_its_config_repeats_the_run(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "tests")
+    flags = ["--workload", "small_workloads:tagging", "--batch_size=4", "--epoch_length=3", "--device=cpu"]
+    assert main(["fp32", *flags, "--diagnose", "--tags", "a=1", "--tags", "b=x y", "--output=r.json"]) == 0
+    assert main(["compare", "r.json"]) == main(["report", "r.json", "--output=r.md"]) == 0
+    shown = "".join(capsys.readouterr()) + Path("r.md").read_text()
+    assert shown.count("tokens/s") >= 6
+    assert "images/s" not in shown
+    result = ignite_bench.load("r.json")
+    assert (result.unit, result.tags, result.summary["shortened"]) == ("tokens", {"a": "1", "b": "x y"}, True)
+    assert result.summary["estimated_full_epoch_seconds"] == pytest.approx(2 * sum(result.step_seconds))
+    assert ignite_bench.run(**result.config | {"output": None, "diagnose": False}).step_losses == result.step_losses
+
+
+def regression(**changes):
+    """Its targets are odd numbers that fp16 would round."""
+    data = TensorDataset(torch.ones(8, 5), torch.full((8, 7), 2049.0))
+    loss = lambda model, batch: (model(batch[0]) * 0 + batch[1] - 2048).mean()  # noqa: E731
+    return Workload(**{"model": nn.Linear(5, 7, bias=False), "data": data, "loss": loss} | changes)
+
+
+def test_mfu_counts_by_the_unit_and_a_half_model_leaves_targets_alone():
+    result = run(partial(regression, unit="rows", count=lambda batch: 10 * len(batch[0])), precision="amp-o2")
+    assert result.arithmetic["flops_per_sample"] == 2 * 2 * 5 * 7 / 10  # forward, and the weight's gradient
+    assert result.step_losses == [1, 1]
+
+
+def test_an_object_is_copied_and_the_callers_generators_are_left_alone():
+    workload = tagging()
+    before, states = (
+        workload.model.head.weight.clone(),
+        (torch.get_rng_state(), random.getstate(), np.random.get_state()[1]),
+    )
+    assert run(workload).step_losses == run(workload).step_losses
+    assert torch.equal(workload.model.head.weight, before)
+    np.testing.assert_equal(
+        (torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()[1]), (states[0].numpy(), *states[1:])
+    )
+
+
+def test_a_schedule_scales_each_group_of_the_workloads_optimizer_also_after_a_resume():
+    rates = []
+
+    def optimizer(weights):
+        built = torch.optim.SGD([{"params": weights[:1], "lr": 0.4}, {"params": weights[1:], "lr": 0.8}])
+        built.register_step_pre_hook(lambda own, *_: rates.append([group["lr"] for group in own.param_groups]))
+        return built
+
+    job = {"lr_schedule": "linear", "max_epochs": 2, "epoch_length": 2, "warmup_steps": 0}
+    run(partial(tagging, optimizer=optimizer), **job)
+    assert rates == pytest.approx(np.outer([1, 0.75, 0.5, 0.25], [0.4, 0.8]))
+
+
+def scored(**changes):
+    matrix = ConfusionMatrix(3)
+    metrics = {"accuracy": Accuracy(), "mIoU": mIoU(matrix), "IoU": IoU(matrix)}
+    data = TensorDataset(torch.eye(3)[[0, 1, 2, 0, 1, 2, 0, 0]], torch.tensor([0, 1, 2, 0, 1, 2, 0, 0]))
+    test = TensorDataset(torch.eye(3)[[0, 0, 1, 1, 2]], torch.tensor([0, 0, 1, 2, 2]))
+    model = nn.Linear(3, 3, bias=False)
+    nn.init.eye_(model.weight)
+    loss = lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1])  # noqa: E731
+    return Workload(**{"model": model, "data": data, "loss": loss, "test_data": test, "metrics": metrics} | changes)
+
+
+def check_scores(result):
+    right, wrong = np.log(np.e + 2) - 1, np.log(np.e + 2)
+    scores = dict(result.metrics["test"])
+    assert scores.pop("IoU") == pytest.approx([1, 0.5, 0.5])
+    assert scores == pytest.approx({"loss": (4 * right + wrong) / 5, "accuracy": 0.8, "mIoU": 2 / 3, "samples": 5})
+
+
+def test_metrics_are_those_worked_out_on_paper(capsys):
+    result = run(scored, lr=0, max_epochs=2, evaluate="epoch", output="r.json", quiet=False, tensorboard="board")
+    check_scores(ignite_bench.load("r.json"))
+    assert result.epochs[0]["test"] == result.epochs[1]["test"]
+    assert "accuracy 80.00%, mIoU 0.6667 (5 samples)" in capsys.readouterr().out
+
+
+def test_on_two_ranks_every_test_sample_counts_once(on_two_ranks):
+    for result in on_two_ranks(as_a_rank, scored, lr=0):
+        check_scores(result)
+
+
+def test_two_ranks_learn_what_a_plain_loop_does(on_two_ranks):
+    [result, _] = on_two_ranks(as_a_rank, tagging)
+    assert result.step_losses == pytest.approx(plain_loop(tagging, 4, ranks=2), rel=1e-5)
+    assert result.epochs[0]["samples"] == TOKENS
+
+
+def streaming(divides=False):
+    return tagging(data=Stream(24, divides), test_data=Stream(11, divides))
+
+
+def test_a_stream_that_ends_is_one_epoch_and_an_endless_one_is_called_shortened():
+    result = run(streaming)
+    assert (result.epochs[0]["samples"], result.summary["shortened"]) == (TOKENS, False)
+    assert result.metrics["test"]["samples"] == sum(map(len, sentences(11)))
+
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(lambda: torch.randint(1, 9, (2,)), "never")
+
+    result = run(partial(tagging, data=Endless()), quiet=False)
+    assert (len(result.step_losses), result.epochs[0]["samples"], result.summary["shortened"]) == (100, 800, True)
+
+
+@pytest.mark.parametrize("divides", [False, True])
+def test_on_two_ranks_a_streams_samples_count_once_whether_or_not_it_divides_itself(divides, on_two_ranks):
+    [result, _] = on_two_ranks(as_a_rank, partial(streaming, divides), epoch_length=3)
+    assert (result.epochs[0]["samples"], result.metrics["test"]["samples"]) == (TOKENS, sum(map(len, sentences(11))))
+    assert ("stream_read_by_every_rank" in [each["code"] for each in result.notices]) != divides
+
+
+@pytest.mark.slow
+def test_workers_change_nothing_and_a_stream_that_they_would_repeat_is_refused():
+    class Noisy(list):  # defined here, as in a notebook
+        def __getitem__(self, index):
+            return super().__getitem__(index) + random.randrange(2) + np.random.randint(2) + torch.randint(2, ())
+
+    noisy = lambda: tagging(data=Noisy(sentences(24)))  # noqa: E731
+    assert run(noisy, max_epochs=2, num_workers=2).step_losses == run(noisy, max_epochs=2).step_losses
+    result = run(partial(streaming, True), num_workers=2)
+    assert (result.epochs[0]["samples"], result.metrics["test"]["samples"]) == (TOKENS, sum(map(len, sentences(11))))
+    with pytest.raises(DataError, match="does not divide itself among them"):
+        run(streaming, num_workers=2)
+
+
+class WithASpare(Tagger):
+    def __init__(self):
+        super().__init__()
+        self.spare = nn.Linear(1, 1)
+
+
+def with_a_spare():
+    return tagging(model=WithASpare())
+
+
+def test_an_unused_parameter_is_named_and_two_ranks_still_learn_the_same(on_two_ranks):
+    [result, _] = on_two_ranks(as_a_rank, with_a_spare)
+    assert result.step_losses == pytest.approx(plain_loop(with_a_spare, 4, ranks=2), rel=1e-5)
+    assert any("2 parameters got no gradient in a trial step (model.spare.weight" in text for text in result.warnings)
+
+
+def test_other_units_or_lengths_are_other_work():
+    longer = partial(tagging, data=[torch.cat([ids, ids]) for ids in sentences(24)])
+    base = run()
+    assert "another number of tokens in a sample" in compare(base, run(longer)).check(fail_if_slower=5).reasons[0]
+    mixed = compare(base, run(regression))
+    assert "units/s" in str(mixed)
+    assert any("samples against tokens" in text for text in mixed.warnings)
+
+
+def test_a_factory_gets_the_path_if_it_takes_one():
+    paths = []
+    run(lambda dataset_path: paths.append(dataset_path) or tagging(), dataset_path="my/corpus")
+    assert paths == ["my/corpus"]
+
+
+@pytest.mark.parametrize(
+    ("workload", "options", "message"),
+    [
+        ("small_workloads", {}, "must be package.module:factory"),
+        ("absent:make", {}, "Cannot import 'absent' for --workload"),
+        (Tagger, {}, "gave a Tagger. Return an ignite_bench.Workload"),
+        (lambda: 1 / 0, {}, "cannot be built: ZeroDivisionError"),
+        (tagging, {"model": "resnet18"}, "--model applies to the built-in"),
+        (tagging, {"lr": 1}, "--lr has no effect, as the workload builds its own optimizer"),
+        (tagging, {"dataset_path": "here"}, "takes no dataset_path"),
+        (tagging, {"batch_size": 25}, "larger than the training set of 24 samples"),
+        (tagging, {"evaluate": "end"}, "needs test_data"),
+        (partial(tagging, count=None), {}, "unit tokens and no count"),
+        (partial(tagging, data=DataLoader([1])), {}, "Give its .dataset"),
+        (partial(tagging, data=iter([1])), {}, "read again in each epoch"),
+        (partial(tagging, collate=None), {}, "Give it a collate that pads them"),
+        (partial(tagging, loss=nn.MSELoss()), {}, "has a criterion as its loss"),
+        (partial(tagging, loss=lambda model, batch: model(batch["ids"])), {}, "loss gives a dict"),
+        (partial(tagging, loss=lambda model, batch: batch["text"]), {}, "fails on its first samples: KeyError"),
+        (
+            partial(tagging, optimizer=lambda _: torch.optim.SGD(Tagger().parameters())),
+            {},
+            "Build it from its argument",
+        ),
+        (partial(tagging, metrics={"accuracy": Accuracy()}), {}, "has metrics and no test_data"),
+    ],
+)
+def test_a_mistake_gets_its_remedy(workload, options, message):
+    with pytest.raises((ConfigError, DataError), match=message):
+        run(workload, **options)
