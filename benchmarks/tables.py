@@ -224,6 +224,17 @@ def stopping() -> str:
     return table("noise of one ratio | false alarms at a nominal 95% | at 98%, as used", rows)
 
 
+def recording() -> str:
+    figures = stored("recording")
+    seconds, ratios = figures["step_seconds"], [ratio for some in figures["over_stopwatch"].values() for ratio in some]
+    added = mean([1e6 * (own - bare) for own, bare in zip(seconds["record"], seconds["bare loop"], strict=True)])
+    rows = [
+        ["µs added to a step", added.format(".1f")],
+        ["its rate over a stopwatch's", f"{min(ratios):.4f} to {max(ratios):.4f}"],
+    ]
+    return table("`record` | measured", rows)
+
+
 def example() -> str:
     comparison = compare(HERE / "results/example")
     title, figures, *_ = str(comparison).split("\n\n")
@@ -267,6 +278,7 @@ TABLES: dict[str, Callable[[], str]] = {
         for make in (machines, targets, overhead, other_models, phases, operators, learning, indexing, trust, gpu)
     },
     "turns": turns,
+    "recording": recording,
     "stopping": stopping,
     "example": example,
     "wide_resnet": lambda: against("wide_resnet", "baseline"),

@@ -3,15 +3,16 @@
 python benchmarks/turns.py PATH/cifar-10-batches-py PATH/imagenet/train --output benchmarks/results/turns.json
 """
 
+import json
 import multiprocessing
 import random
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import product
 from pathlib import Path
+from statistics import geometric_mean
 
 import fire
 import numpy as np
@@ -23,14 +24,16 @@ from torch import nn
 from trust import light_model
 
 import ignite_bench
-from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL, geometric_mean
+from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL
 from ignite_bench.experiments.sweeps.running import FEWEST_SEQUENTIAL_REPEATS
 from ignite_bench.experiments.trials import in_turn
 from ignite_bench.machine.cores import usable_cores
+from ignite_bench.runner.turns import TURN_SECONDS
 
 WORK = {"batch_size": 32, "max_epochs": 1, "epoch_length": 30, "evaluate": "none", "device": "cpu", "quiet": True}
 NOISES = (0.005, 0.01, 0.015, 0.02, 0.03, 0.05)
 PLANTED = 0.05
+ALONE_SECONDS = 3.0
 
 
 def false_alarms(noise: float, level: float, simulations: int = 100_000, within: float = 0.02, most: int = 80) -> float:
@@ -63,9 +66,13 @@ def bursty_load() -> Iterator[None]:
         yield
 
 
+def plain_resnet18(num_classes: int) -> nn.Module:
+    return torchvision.models.resnet18(num_classes=num_classes)
+
+
 def resnet18(num_classes: int, slowdown: float) -> nn.Module:
     """Before each step, it idles for that share of the previous step's forward and backward pass."""
-    model, times = torchvision.models.resnet18(num_classes=num_classes), {"start": 0.0, "took": 0.0}
+    model, times = plain_resnet18(num_classes), {"start": 0.0, "took": 0.0}
 
     def before(*_: object) -> None:
         end = time.perf_counter() + slowdown * times["took"]
@@ -108,18 +115,30 @@ def planted(cifar: str, sweeps: int) -> list[object]:
         return [raced(cifar, model=models, threads=1, epoch_length=75, within=2, budget=240) for _ in range(sweeps)]
 
 
+def with_turns_of(build: Callable[[int], nn.Module], num_classes: int, seconds: float) -> nn.Module:
+    TURN_SECONDS["cpu"] = seconds  # the run's own process builds its model
+    return build(num_classes)
+
+
 def quiet(cifar: str, photos: str, rounds: int) -> dict[str, dict[str, list[float]]]:
-    """Each workload's rate in a repeat with turns and in one without."""
+    """The rates of two sides with the usual turns, and of a third that runs undisturbed for seconds on end.
+
+    The machine drifts too much from one whole run to the next to show a cost of a few percent.
+    """
+    usual = TURN_SECONDS["cpu"]
     with tempfile.TemporaryDirectory() as scratch:
         many_photos = str(linked_many_times(Path(photos), Path(scratch)))
         workloads = {
-            "compute-bound": (cifar, {"model": "resnet18"}),
-            "input-bound": (many_photos, {"model": light_model, "num_workers": 1, "threads": 1}),
+            "compute-bound": (cifar, plain_resnet18, {}),
+            "input-bound": (many_photos, light_model, {"num_workers": 1, "threads": 1}),
         }
-        found = {name: {"turns": [], "no turns": []} for name in workloads}
-        for (name, (path, options)), (_, way) in product(workloads.items(), in_turn(("turns", "no turns"), rounds)):
-            figures = raced(path, lr=[0.01, 0.011], repeats=1, turns=way == "turns", **options)
-            found[name][way].append(geometric_mean([speed for [speed] in figures["speeds"]]).value)
+        found = {}
+        for name, (path, build, options) in workloads.items():
+            models = [partial(with_turns_of, build, seconds=each) for each in (usual, usual * 1.001, ALONE_SECONDS)]
+            rows = ignite_bench.sweep(path, **WORK | options | {"max_epochs": 6}, model=models, repeats=rounds).rows
+            first, second, alone = (row.side.speeds for row in rows)
+            found[name] = {"turns": list(map(geometric_mean, zip(first, second, strict=True))), "no turns": alone}
+            print(name, found[name], flush=True)
     return found
 
 
@@ -127,18 +146,18 @@ def simulated() -> list[list[float]]:
     return [[noise, *(false_alarms(noise, level) for level in (LEVEL, SEQUENTIAL_LEVEL))] for noise in NOISES]
 
 
-def main(
-    cifar: str, photos: str, output: str | None = None, sweeps: int = 10, planted_sweeps: int = 10, rounds: int = 4
-) -> None:
+def main(cifar: str, photos: str, output: str | None = None, sweeps: int = 10, rounds: int = 6, only: str = "") -> None:
+    """--only measures one part again, and keeps the others that the output holds."""
     parts = {
         "false_alarms": simulated,
         "against_itself": partial(against_itself, str(cifar), sweeps),
         "quiet": partial(quiet, str(cifar), str(photos), rounds),
-        "planted": partial(planted, str(cifar), planted_sweeps),
+        "planted": partial(planted, str(cifar), sweeps),
     }
-    figures: dict[str, object] = {}
-    for name, measure in parts.items():
-        figures[name] = measure()
+    earlier = json.loads(Path(output).read_text()) if only and output else {}
+    figures = {name: earlier[name] for name in parts if name in earlier}
+    for name in [only] if only else parts:
+        figures[name] = parts[name]()
         store(output, figures, on_cpu=True)
 
 
