@@ -228,6 +228,13 @@ def birds_with_a_split_column():
     put("birds.csv", "\n".join([",class id,filepaths,labels,data set", *rows]))
 
 
+@reads(test=[])
+def a_table_typed_by_hand():
+    images(TRAIN, "{n}.jpg")
+    rows = [f"{n}.JPG ,{name(n).title() if n < 3 else name(n)}\N{NO-BREAK SPACE}" for n in TRAIN]
+    put("my labels.txt", "\n".join(["File,Class", *rows]))
+
+
 @reads()
 def fastai_is_valid():
     images(BOTH, "{c}/{n}.jpg")
@@ -322,7 +329,7 @@ def coco():
     images(TEST, "val2017/{n:012}.jpg")
 
 
-@refused("no labels")
+@refused("JPEGImages looks like a split or a part")
 def pascal_voc():
     images(BOTH, "VOC2012/JPEGImages/2007_{n:06}.jpg")
     images(BOTH, "VOC2012/SegmentationClass/2007_{n:06}.png")
@@ -460,3 +467,70 @@ def arrays_of_floats():
 @refused("allow_pickle")
 def arrays_of_objects():
     np.savez("set.npz", x=np.zeros((18, 8, 8), np.uint8), y=np.array([print] * 18))
+
+
+@reads(test=[])
+def a_test_table_of_placeholders():
+    for split, numbers, label in (("train", TRAIN, "{c}"), ("test", TEST, "bee")):
+        images(numbers, split + "/i{n}.png")
+        table(f"{split}.csv", "id,label", numbers, "i{n}," + label)
+
+
+def classes_called(*names):
+    def write():
+        for n in TRAIN:
+            images(
+                [n],
+                f"train/{names[n % 3]}/{names[n % 3]}_s{{half}}/{{n}}.png"
+                if len(names[0]) == 1
+                else f"{names[n % 3]}/{{n}}.png",
+            )
+
+    write.__name__ = ", ".join(names)
+    reads(list(names), test=[])(write)
+
+
+classes_called("A", "B", "C")
+classes_called("gas_mask", "hat", "picture_frames")
+classes_called("label", "photos", "receipt")
+classes_called("golf", "test_cricket", "weight_training")
+
+
+@reads(test=[])
+def a_log_beside_numbered_images():
+    images(TRAIN, "{c}/{n}.png")
+    table("runs/val_log.csv", "epoch,loss", range(1, 6), "{n},0.{n}")
+
+
+@reads()
+def missing_labels_and_a_column_called_train():
+    images([*BOTH, *SPARE], "i{n}.png")
+    rows = [f"i{n},{name(n) if n in BOTH else ['NA', '-1'][n % 2]},{n not in TEST}" for n in [*BOTH, *SPARE]]
+    put("t.csv", "\n".join(["file,label,train", *rows]))
+
+
+@refused("each of column thyroid_type, column sex could hold")
+def a_title_with_roi_in_it():
+    images(TRAIN, "i{n}.png")
+    table("t.csv", "file,thyroid_type,sex", TRAIN, "i{n},{c},s{odd}")
+
+
+@refused("There is webdataset in . and folders in .. Choose with --dataset")
+def shards_beside_pictures_for_a_readme():
+    shards_with_json()
+    images(range(2), "assets/{n}.png")
+    images(range(2), "figures/{n}.png")
+
+
+@reads(NUMBERS)
+def parquet_with_a_second_test_set():
+    for file, numbers in (("train", TRAIN), ("test", TEST), ("test_corrupted", SPARE)):
+        parquet(
+            f"{file}-00000-of-00001.parquet", {"image": list(map(encoded, numbers)), "label": [n % 3 for n in numbers]}
+        )
+
+
+@refused("numbers its classes unlike the first training file")
+def parquet_with_two_lists_of_classes():
+    for file, names in (("train", NAMES), ("test", NAMES[::-1])):
+        parquet(f"{file}.parquet", {"image": list(map(encoded, TRAIN)), "label": [n % 3 for n in TRAIN]}, names)

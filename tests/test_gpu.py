@@ -10,8 +10,10 @@ import torch
 import torchvision
 from ignite.engine import Engine
 from small_models import tiny
+from small_workloads import plain_loop, tagging
 from support import command, epoch_of, learner_for, loaders_for, model_for, resolved, write_photos
 
+import ignite_bench
 from ignite_bench import OutOfMemory, load
 from ignite_bench.cli.main import main
 from ignite_bench.handlers import EpochTimer
@@ -211,3 +213,24 @@ def test_cuda_graphs_keep_every_steps_loss_and_their_memory_is_counted(run):
     graphed, eager = run(compile="reduce-overhead", **options), run(**options)
     assert graphed.step_losses == pytest.approx(eager.step_losses, rel=1e-3)
     assert graphed.summary["peak_memory_bytes"] > 0.6 * eager.summary["peak_memory_bytes"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "amp-bf16"])
+def test_a_users_workload_learns_what_a_plain_loop_does_on_the_cpu(precision):
+    result = ignite_bench.run(
+        workload=tagging, batch_size=2, accumulate=2, precision=precision, device="cuda", quiet=True
+    )
+    assert result.step_losses == pytest.approx(plain_loop(tagging, 4), rel=1e-4 if precision == "fp32" else 0.05)
+
+
+def test_record_and_latency_count_the_work_not_its_launch():
+    def work(model=None, batch=None):
+        torch.cuda._sleep(200_000_000)  # cycles: at least 50 ms
+
+    recorder = ignite_bench.record([torch.ones(1)] * 4, "cuda", warmup_steps=1)
+    for _ in recorder:
+        work()
+    assert recorder.result().phases["step"] > 0.05
+    workload = ignite_bench.Workload(torch.nn.Linear(1, 1), [torch.ones(1)] * 4, work)
+    result = ignite_bench.run(workload=workload, inference=True, batch_size=1, device="cuda", quiet=True)
+    assert result.summary["latency_seconds"]["p50"] > 0.05

@@ -18,6 +18,10 @@ REMEDIES = {
         "The network adapter could not lock memory. Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1)."
     ),
     "Expected to have finished reduction": "Some parameters got no gradient. Add --find_unused_parameters.",
+    "Recomputed values .* different metadata|could not create a primitive descriptor": (
+        "In half precision on a CPU, a kernel may be missing, and emulation does not cover recomputed activations. "
+        "Try --emulate=false, or another --precision."
+    ),
     "Duplicate GPU detected": (
         "Two ranks were given the same GPU. Start one rank per GPU; under Slurm, let each task see all of the "
         "node's GPUs (--gpus-per-node, not --gpus-per-task)."

@@ -1,6 +1,9 @@
 """Quantities as people read them."""
 
 from collections.abc import Collection
+from typing import Any
+
+from ignite_bench.common.errors import ConfigError
 
 
 def duration(seconds: float) -> str:
@@ -29,6 +32,15 @@ def bare_rate(samples_per_second: float) -> str:
 
 def memory(size_bytes: float) -> str:
     return f"{size_bytes / 2**20:,.{0 if size_bytes >= 10 * 2**20 else 2}f} MiB"
+
+
+def whole(units: Any) -> int:
+    """What the user's function has counted in a batch."""
+    if (number := int(units)) != units or number < 0:
+        raise ConfigError(
+            f"A batch was counted as {float(units):g} units. Count whole ones, such as frames or milliseconds."
+        )
+    return number
 
 
 def count(number: float, noun: str) -> str:

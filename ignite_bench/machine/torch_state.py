@@ -94,6 +94,19 @@ def leaving_no_trace(model: torch.nn.Module, device: torch.device) -> Iterator[N
 
 
 @contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Each layer gets its own mode back, as batch norm may be frozen."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.train(mode)
+
+
+@contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
     """torch has an older and a newer set of switches, whose getters raise when the two disagree. Keep both."""
     backends: Any = torch.backends

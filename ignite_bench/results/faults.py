@@ -19,6 +19,8 @@ def find_faults(result: RunResult, counted_steps: int) -> Iterator[Notice]:
         yield notice(
             "stall", seconds=lost, share=lost / seconds, rate=samples / seconds, rate_without=samples / (seconds - lost)
         )
+    if operators := result.arithmetic and result.arithmetic.get("uncounted_operators"):
+        yield notice("uncounted_operators", operators=operators)
     if empty := [split for split, scores in result.metrics.items() if not scores["samples"]]:
         yield notice("nothing_evaluated", splits=empty)
     for gpu in result.telemetry:

@@ -50,7 +50,7 @@ def launch_remedy(config: Record) -> str:
 
 def utilisation(arithmetic: Arithmetic | None, samples_per_second: float | None) -> Summary:
     """For the summary; of all ranks together."""
-    if not (arithmetic and samples_per_second):
+    if not (arithmetic and samples_per_second) or arithmetic.get("uncounted_operators"):
         return {"model_flops_per_second": None, "mfu": None}
     rate = arithmetic["flops_per_sample"] * samples_per_second
     return {"model_flops_per_second": rate, "mfu": rate / arithmetic["peak_flops_per_second"]}

@@ -40,6 +40,8 @@ SENTENCES = {
     "To train them, write their loss in a --workload.",
     "unused_parameters": "{count:parameter} got no gradient in a trial step ({names}), so DDP looks for such in every "
     "step, which takes time. Freeze them if they are never used.",
+    "uncounted_operators": "The arithmetic of {operators} cannot be counted, so there is no MFU, and --diagnose would "
+    "understate the FLOP/s.",
     # The settings
     "emulated": _EMULATED,
     "emulated_without_hardware": "This device has no {half_type} hardware. " + _EMULATED,

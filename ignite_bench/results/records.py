@@ -112,6 +112,7 @@ class Arithmetic(TypedDict, total=False):
     peak_flops_per_second: Required[FlopRate]
     peak_published_for: str | None
     model_reads_values: bool
+    uncounted_operators: list[str]
 
 
 class Scores(TypedDict, total=False):

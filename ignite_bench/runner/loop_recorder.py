@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed
 
 from ignite_bench.common.errors import ConfigError, RunError
+from ignite_bench.common.units import whole
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.handlers.timers import DeviceTimer
 from ignite_bench.results.records import Status
@@ -69,7 +70,7 @@ class LoopRecorder:
         try:
             for batch in self._loader:
                 mark()
-                samples = int(count(batch))  # before the body, which may change the batch
+                samples = whole(count(batch))  # before the body, which may change the batch
                 yield batch
                 del batch  # or the last one would be held while the next is loaded
                 if not lap.timer.running:  # another pass has come between, as with next(iter(recorder))

@@ -88,6 +88,12 @@ def _joined(ranks: Sequence[Pass]) -> list[Step]:
 def first_tensors_length(batch: Any) -> int:
     """Not of a nested list's: its members may be single images."""
     members = batch if isinstance(batch, list | tuple) else batch.values() if isinstance(batch, Mapping) else [batch]
+    if (
+        isinstance(batch, list)
+        and len(batch) > 3
+        and all(getattr(m, "ndim", 0) == 3 and len(m) in (1, 3) for m in batch)
+    ):
+        raise ConfigError("The batch looks like a list of single images. Pass batch_size=, a function such as len.")
     for member in members:
         if shape := getattr(member, "shape", None):
             return int(shape[0])

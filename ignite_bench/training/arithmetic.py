@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from ignite_bench.common.errors import ConfigError
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import DeviceTimer
 from ignite_bench.machine.devices import device_name
@@ -34,7 +35,7 @@ def describe_arithmetic(learner: Learner, feed: Feed) -> Arithmetic | None:
         with preserved_random_state(device):
             peak, card = published_peak(device_name(device), products) or (matrix_rate(products, device), None)
             counter = count_flops(learner, feed.prepare(inputs := micro_batches(next(iter(feed.train)))[0]))
-        own = (counter.flops, learner.objective.count(inputs), peak, card, counter.reads_values)
+        own = (counter.flops, learner.objective.count(inputs), peak, card, counter.reads_values, counter.uncounted)
     except torch.OutOfMemoryError:
         own = None
     except RuntimeError as error:
@@ -45,13 +46,14 @@ def describe_arithmetic(learner: Learner, feed: Feed) -> Arithmetic | None:
     ranks = from_all_ranks(own)
     if None in ranks:
         return None
-    flops, samples, peaks, cards, reads_values = zip(*filter(None, ranks), strict=True)
+    flops, samples, peaks, cards, reads_values, uncounted = zip(*filter(None, ranks), strict=True)
     return {
         "flops_per_sample": sum(flops) / max(1, sum(samples)),
         "number_type": products,
         "peak_flops_per_second": sum(peaks),
         "peak_published_for": None if None in cards else " and ".join(dict.fromkeys(cards)),
         "model_reads_values": any(reads_values),
+        "uncounted_operators": sorted(set().union(*uncounted)),
     }
 
 
@@ -62,7 +64,11 @@ def count_flops(learner: Learner, batch: Batch) -> FlopCounter:
     with leaving_no_trace(model, learner.device), counter:
         if model.training:
             loss, _ = learner.objective.loss(forward, batch)
-            torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
+            weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            if not (
+                loss.requires_grad and any(g is not None for g in torch.autograd.grad(loss, weights, allow_unused=True))
+            ):
+                raise ConfigError("The loss gives the model no gradient. Compute it from the model that it is passed.")
         else:
             learner.objective.infer(forward, batch)
     return counter

@@ -6,7 +6,9 @@ from itertools import chain
 
 import torch
 
+from ignite_bench.common.errors import ConfigError
 from ignite_bench.handlers.metrics import Scoreboard
+from ignite_bench.machine.torch_state import evaluating
 from ignite_bench.results.records import Scores
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.step import quiet_engine
@@ -20,15 +22,18 @@ def evaluate(learner: Learner, shard: Iterable[Batch]) -> Scores:
     scoreboard = Scoreboard(objective.metrics(learner.device), objective.count).attach(engine)
     # Autotuning for the last batch's shape would empty the allocator's cache, at the next epoch's cost.
     autotunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    was_training = learner.model.training
-    learner.model.eval()
     try:
         # A shard can be empty, and skipped samples can leave it shorter than planned.
         batches = iter(shard)
         if (first := next(batches, None)) is not None:
-            with torch.no_grad():
+            with evaluating(learner.model):
                 engine.run(chain([first], batches))
     finally:
-        learner.model.train(was_training)
         torch.backends.cudnn.benchmark = autotunes
-    return scoreboard.compute()
+    scores = scoreboard.compute()
+    for name in ("accuracy", "top5", "loss"):  # summaries, targets and gates read these
+        value: object = scores.get(name) or 0
+        if not isinstance(value, int | float) or (name != "loss" and not 0 <= value <= 1):
+            kind = "one number" if name == "loss" else "one number from 0 to 1"
+            raise ConfigError(f"The metric called {name} gave {value!r:.40}, not {kind}. Give it another name.")
+    return scores

@@ -4,6 +4,7 @@ torch's FlopCounterMode misses products that are added in place and the CPU's at
 gradient of a grouped convolution once per group.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,7 @@ FORMULAS: dict[str, Callable[[Any, Any], int]] = {
     **{f"_scaled_dot_product_{kind}": lambda args, _: sum(_attention(*args[:3])) for kind in _ATTENTIONS},
     **{f"_scaled_dot_product_{kind}_backward": lambda args, _: _attention_backward(*args[1:4]) for kind in _ATTENTIONS},
 }
+UNCOUNTED = re.compile("rnn|lstm|gru|attention|transformer|flash|grouped_mm|scaled_mm|trilinear|addbmm")
 VALUE_READS = ("_local_scalar_dense", "equal", "masked_select", "nonzero")
 
 
@@ -50,6 +52,7 @@ class FlopCounter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._device = device
         self.flops = 0
+        self.uncounted: set[str] = set()  # operators with products that have no formula
         self.reads_values = False  # from the device, as .item() does
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,4 +61,6 @@ class FlopCounter(TorchDispatchMode):
             self.reads_values = True
         if formula := FORMULAS.get(func.overloadpacket.__name__):
             self.flops += formula(args, output)
+        elif UNCOUNTED.search(func.overloadpacket.__name__):
+            self.uncounted.add(func.overloadpacket.__name__)
         return output

@@ -29,6 +29,10 @@ def build_optimizer(
     optimizer, known = own(list(weights)), set(weights)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"The workload's optimizer gave a {type(optimizer).__name__}. Return a torch Optimizer.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ConfigError(
+            "LBFGS computes the loss several times in a step. Time your own loop with ignite_bench.record."
+        )
     for group in optimizer.param_groups:
         group["initial_lr"] = group["lr"]  # for a schedule, also after resuming
         if any(weight.requires_grad and weight not in known for weight in group["params"]):

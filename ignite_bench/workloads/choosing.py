@@ -26,7 +26,7 @@ def fetch_workload(config: RunConfig) -> None:
         download_if_missing(config)
 
 
-def open_workload(config: RunConfig, device: torch.device) -> OpenWorkload:
+def open_workload(config: RunConfig, device: torch.device, only_to_check: bool = False) -> OpenWorkload:
     if config.workload:
-        return OwnWorkload(build_workload(config))
+        return OwnWorkload(build_workload(config, only_to_check))
     return ImageClassification(open_dataset(config, device))

@@ -1,10 +1,11 @@
 """Telling apart models from Python, whose names say little: two partials of one function have the same."""
 
 import hashlib
+import inspect
 
 from torch import nn
 
-from ignite_bench.options.callables import plain_value
+from ignite_bench.options.callables import bound_arguments, plain_value
 
 
 def model_fingerprint(model: nn.Module) -> str:
@@ -21,3 +22,14 @@ def model_fingerprint(model: nn.Module) -> str:
             code = getattr(type(module).forward, "__code__", None)
             facts += [code.co_code, code.co_names, plain_value(code.co_consts)] if code else []
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def function_facts(function: object) -> list[object]:
+    """Its code, and the plain values that it has bound or closed over."""
+    inner = getattr(function, "func", function)  # of a functools.partial
+    facts: list[object] = [plain_value(inner), bound_arguments(function)]
+    if inspect.isfunction(inner):
+        code, closure = inner.__code__, inspect.getclosurevars(inner).nonlocals
+        numbers = [value for value in closure.values() if isinstance(value, int | float | str)]
+        facts += [code.co_code, code.co_names, plain_value(code.co_consts), numbers]
+    return facts

@@ -122,6 +122,12 @@ def test_what_is_left_unused_is_said():
     assert data.notices[0]["text"].startswith("train_test_split.txt is not used")
 
 
+def test_a_column_of_splits_that_cannot_be_read_is_named():
+    images(TRAIN, "{n}.png")
+    table("t.csv", "id,kind,split", TRAIN, "{n},{c},{odd}")
+    assert read(".").notices[0]["text"].startswith("In t.csv, column split is not used")
+
+
 def test_folders_within_a_class_below_train_count_to_it_and_that_is_said():
     images(TRAIN, "train/{c}/{c} video {half}/{n}.png")
     data = read(".")

@@ -1,6 +1,7 @@
 """A workload that has no images, classes or cross-entropy of ours goes through everything."""
 
 import random
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +13,16 @@ from rank_pool import rank_pool
 from small_workloads import Stream, Tagger, plain_loop, sentences, tagging
 from support import ROOT, run_here
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_bench
 from ignite_bench import ConfigError, DataError, Workload, compare
 from ignite_bench.cli.main import main
+from ignite_bench.workloads.own.feed import on_device
 
 QUICK = {"batch_size": 4, "device": "cpu", "quiet": True}
+ONE_WORKLOAD = tagging()
 TOKENS = sum(map(len, sentences(24)))
 
 
@@ -76,6 +80,12 @@ def test_mfu_counts_by_the_unit_and_a_half_model_leaves_targets_alone():
     assert result.step_losses == [1, 1]
 
 
+def test_a_model_whose_arithmetic_cannot_be_counted_gets_no_mfu():
+    workload = Workload(nn.LSTM(2, 2), [torch.ones(3, 2)] * 4, lambda model, batch: model(batch)[0].mean())
+    result = run(workload)
+    assert (result.summary["mfu"], [each["code"] for each in result.notices]) == (None, ["uncounted_operators"])
+
+
 def test_an_object_is_copied_and_the_callers_generators_are_left_alone():
     workload = tagging()
     before, states = (
@@ -87,6 +97,60 @@ def test_an_object_is_copied_and_the_callers_generators_are_left_alone():
     np.testing.assert_equal(
         (torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()[1]), (states[0].numpy(), *states[1:])
     )
+
+
+def test_a_model_from_outside_the_factory_is_copied_and_a_layer_from_outside_is_not_used_twice():
+    model = Tagger()
+    for options in ({"precision": "amp-o2"}, {"inference": True}, {}):
+        run(lambda: replace(ONE_WORKLOAD, model=model), **options)
+    assert (model.head.weight.dtype, model.head.weight.requires_grad) == (torch.float32, True)
+    layer = nn.Linear(5, 7)
+    run(half_new := lambda: regression(model=nn.Sequential(layer, nn.Linear(7, 7))))
+    with pytest.raises(ConfigError, match="layers that an earlier run has changed"):
+        run(half_new)
+
+
+def test_another_optimizer_is_another_run():
+    def at_rate(lr):
+        return tagging(optimizer=lambda weights: torch.optim.SGD(weights, lr))
+
+    first = run(lambda: at_rate(0.1), checkpoint_dir="saved")
+    assert len(compare([first, run(lambda: at_rate(0.1)), run(lambda: at_rate(0.5))]).rows) == 2
+    with pytest.raises(ignite_bench.CheckpointError, match="builds another model"):
+        run(lambda: at_rate(0.5), checkpoint_dir="saved", resume=True, max_epochs=2)
+
+
+def test_frozen_batch_norm_stays_frozen_and_a_loss_may_need_gradients_and_its_whole_batch():
+    modes = set()
+
+    def loss(model, batch):
+        modes.add(model[1].training)
+        output = model(batch[0]).view(4, 7)
+        slope = torch.autograd.grad(output.sum(), model[0].bias, create_graph=True)[0] if model.training else output
+        return (output + slope).mean()
+
+    def frozen():
+        model = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7).eval())
+        return regression(model=model, loss=loss, test_data=regression().data)
+
+    assert run(frozen, max_epochs=2, evaluate="epoch").status == "completed"
+    assert modes == {False}
+
+
+def test_every_kind_of_batch_reaches_the_device():
+    @dataclass(frozen=True)
+    class Pair:
+        values: torch.Tensor
+
+    class Fields(dict):
+        pass
+
+    one = torch.ones(2)
+    packed, pair, fields, text = on_device(
+        [pack_sequence([one]), Pair(one), Fields(a=[one]), "text"], torch.device("meta")
+    )
+    assert (packed.data.is_meta, packed.batch_sizes.is_cpu, pair.values.is_meta, fields["a"][0].is_meta) == (True,) * 4
+    assert text == "text"
 
 
 def test_a_schedule_scales_each_group_of_the_workloads_optimizer_also_after_a_resume():
@@ -151,7 +215,7 @@ def test_a_stream_that_ends_is_one_epoch_and_an_endless_one_is_called_shortened(
         def __iter__(self):
             return iter(lambda: torch.randint(1, 9, (2,)), "never")
 
-    result = run(partial(tagging, data=Endless()), quiet=False)
+    result = run(partial(tagging, data=Endless() + Endless()), quiet=False)
     assert (len(result.step_losses), result.epochs[0]["samples"], result.summary["shortened"]) == (100, 800, True)
 
 
@@ -232,6 +296,10 @@ def test_a_factory_gets_the_path_if_it_takes_one():
             "Build it from its argument",
         ),
         (partial(tagging, metrics={"accuracy": Accuracy()}), {}, "has metrics and no test_data"),
+        (partial(tagging, count=lambda batch: 1.92), {}, "counted as 1.92 units"),
+        (partial(tagging, loss=lambda _, batch: Tagger()(batch["ids"])["logits"].sum()), {}, "no gradient"),
+        (partial(scored, metrics={"accuracy": Accuracy() * 100}), {}, "gave 80.0, not one number from 0 to 1"),
+        (partial(scored, predict=lambda model, batch: (batch[0], batch[1][:1])), {}, "cannot be evaluated.*predict="),
     ],
 )
 def test_a_mistake_gets_its_remedy(workload, options, message):

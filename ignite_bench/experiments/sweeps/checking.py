@@ -113,7 +113,7 @@ class _Checker:
             )
         if key not in self._workloads:
             fetch_workload(config)
-            self._workloads = {key: open_workload(config, device)}
+            self._workloads = {key: open_workload(config, device, only_to_check=True)}
         return self._workloads[key]
 
 

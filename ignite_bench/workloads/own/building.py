@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -18,25 +19,44 @@ from ignite_bench.workloads.importing import current_folder_importable, imported
 from ignite_bench.workloads.own.definition import Workload
 from ignite_bench.workloads.own.samples import is_stream, seeded
 
+_used_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-def build_workload(config: RunConfig) -> Workload:
+
+def build_workload(config: RunConfig, only_to_check: bool = False) -> Workload:
+    """A run trains, casts and lowers the model. So one that the caller holds is copied, and none is used twice."""
     name = f"--workload {stored_name(config.workload)}"
     factory = imported(config.workload, "workload") if isinstance(config.workload, str) else config.workload
     takes_a_path = callable(factory) and "dataset_path" in inspect.signature(factory).parameters
     if config.dataset_path and not takes_a_path:
         raise ConfigError(f"{name} takes no dataset_path. Leave out the path, or give the factory that argument.")
-    if isinstance(factory, Workload):
-        workload = replace(factory, model=copy.deepcopy(factory.model))  # training must not change the caller's
-    else:
-        try:
-            with torch_state(RunConfig(), torch.device("cpu")), seeded(config.seed or 0), current_folder_importable():
-                workload = factory(**{"dataset_path": config.dataset_path} if config.dataset_path else {})
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise ConfigError(f"{name} cannot be built: {cause}. --debug shows where.") from error
+    workload, is_new = (factory, False) if isinstance(factory, Workload) else _call(factory, config, name)
     if fault := next(_faults(workload), None):
         raise ConfigError(f"{name} {fault}")
+    if not is_new or (only_to_check and not isinstance(config.workload, str)):
+        return replace(workload, model=copy.deepcopy(workload.model))
+    layers = [module for module in workload.model.modules() if list(module.parameters(recurse=False))]
+    if any(layer in _used_modules for layer in layers) and not only_to_check:
+        raise ConfigError(
+            f"{name} gives layers that an earlier run has changed. Build or load them within the factory."
+        )
+    _used_modules.update(layers)
     return workload
+
+
+def _call(factory: Callable[..., Workload], config: RunConfig, name: str) -> tuple[Workload, bool]:
+    """Its answer, and whether it made any parameter."""
+    made: list[bool] = []
+    try:
+        with (
+            torch_state(RunConfig(), torch.device("cpu")),
+            seeded(config.seed or 0),
+            current_folder_importable(),
+            nn.modules.module.register_module_parameter_registration_hook(lambda *_: made.append(True)),
+        ):
+            return factory(**{"dataset_path": config.dataset_path} if config.dataset_path else {}), bool(made)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise ConfigError(f"{name} cannot be built: {cause}. --debug shows where.") from error
 
 
 def _faults(workload: Workload) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """A rank's batches of the user's data. Their order and their random draws follow from the seed, epoch and position."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from dataclasses import is_dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -120,12 +122,25 @@ class OwnFeed:
         return len(set(from_all_ranks(digest(start.batch)))) == 1
 
     def _on_device(self, answer: Answer) -> Counted:
-        return Counted(tree_map(self._moved, answer.batch), answer.units)
+        return Counted(on_device(answer.batch, self._device), answer.units)
 
-    def _moved(self, leaf: Any) -> Any:
-        if torch.is_tensor(leaf):
-            return leaf.to(self._device, non_blocking=True)
-        return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf  # as a tokenizer's output has
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    def can_move(part: Any) -> bool:  # as a PackedSequence or a tokenizer's output can
+        return callable(getattr(part, "to", None))
+
+    def moved(part: Any) -> Any:
+        if torch.is_tensor(part):
+            return part.to(device, non_blocking=True)
+        if can_move(part):
+            return part.to(device)
+        if isinstance(part, MutableMapping) or (is_dataclass(part) and hasattr(part, "__dict__")):
+            part = copy.copy(part)
+            fields = part if isinstance(part, MutableMapping) else vars(part)
+            fields.update({name: on_device(value, device) for name, value in fields.items()})
+        return part
+
+    return tree_map(moved, batch, is_leaf=can_move)
 
 
 def _check_differs(own: str, other: str | None) -> str:

@@ -32,10 +32,13 @@ class _Call:
 
 
 class Wrapped(nn.Module):
-    def __init__(self, model: nn.Module, is_cast: bool = False) -> None:
-        """A model that is cast to a half type goes on taking and giving fp32, as under Apex's O2."""
+    def __init__(self, model: nn.Module, is_cast: bool = False, functions: str = "") -> None:
+        """A model that is cast to a half type goes on taking and giving fp32, as under Apex's O2.
+
+        `functions` describes the workload's, so that the model's fingerprint covers them.
+        """
         super().__init__()
-        self.model = model
+        self.model, self.training, self.functions = model, model.training, functions
         if is_cast:
             model.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
             model.register_forward_hook(lambda _, __, output: _cast(output, torch.float32))

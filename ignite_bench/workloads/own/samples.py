@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from ignite_bench.common.errors import ConfigError, DataError, first_line
+from ignite_bench.common.units import whole
 from ignite_bench.workloads.importing import current_folder_importable
 from ignite_bench.workloads.own.definition import Workload
 from ignite_bench.workloads.workload import Split
@@ -108,7 +109,7 @@ class Server(Dataset[Answer]):
             if not samples:
                 return Answer(has_ended=has_ended)
             batch = self._collate(samples) if self._collate else _collated(samples)
-            return Answer(batch, len(samples), int(self._count(batch)) if self._count else len(samples), has_ended)
+            return Answer(batch, len(samples), whole(self._count(batch)) if self._count else len(samples), has_ended)
 
     def _rows(self, request: Rows) -> list[Any]:
         data = self._data[request.split]

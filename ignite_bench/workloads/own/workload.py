@@ -1,27 +1,30 @@
 """The user's Workload behind the boundary that the harness knows."""
 
 import hashlib
-from collections.abc import Sized
 from itertools import islice
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import nn
 
 from ignite_bench.common.errors import OUT_OF_MEMORY, BenchError, ConfigError, first_line
+from ignite_bench.handlers.metrics import leaf_metrics
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.machine.cores import RankShare
-from ignite_bench.machine.torch_state import leaving_no_trace
+from ignite_bench.machine.torch_state import evaluating, leaving_no_trace
 from ignite_bench.options.callables import stored_name
 from ignite_bench.options.config import RunConfig, Settings
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.records import DatasetFacts, Notice
 from ignite_bench.workloads.batching import check_length
 from ignite_bench.workloads.defaults import with_model_defaults, workers_for_a_gpu
+from ignite_bench.workloads.fingerprint import function_facts
 from ignite_bench.workloads.own.definition import Workload
 from ignite_bench.workloads.own.feed import OwnFeed
 from ignite_bench.workloads.own.objective import Counted, OwnObjective, Wrapped
 from ignite_bench.workloads.own.samples import Next, Rows, Server, is_stream, seeded
-from ignite_bench.workloads.workload import Feed, Objective
+from ignite_bench.workloads.workload import Feed, Objective, Split
 
 STREAM_STEPS = 100  # of an epoch, where the data has no length and does not end before
 CPU = torch.device("cpu")
@@ -75,11 +78,15 @@ class OwnWorkload:
         return facts, []
 
     def build_model(self, settings: Settings) -> nn.Module:
-        model = self._workload.model.cpu().train(not settings.inference)
+        model = self._workload.model.cpu()
+        if settings.inference or not model.training:  # else its parts keep their modes, as frozen batch norm must
+            model.train(not settings.inference)
         is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
         if settings.device == "cpu" or settings.channels_last or settings.lower_convs or is_lazy:
             try:
                 self.try_model(Wrapped(model), settings)
+                if settings.device == "cpu" and settings.evaluate != "none":
+                    self._try_metrics(Wrapped(model), settings)
             except BenchError:
                 raise
             except Exception as error:
@@ -93,18 +100,45 @@ class OwnWorkload:
                 ) from error
         if not any(parameter.requires_grad for parameter in model.parameters()) and not settings.inference:
             raise ConfigError("The workload's model has no parameter to train. Set requires_grad on some.")
-        return Wrapped(model, PRECISIONS[settings.precision].casts_model).train(not settings.inference)
+        functions = settings.workload, self._workload.loss, self._workload.optimizer, self._workload.collate
+        return Wrapped(model, PRECISIONS[settings.precision].casts_model, repr(list(map(function_facts, functions))))
 
     def try_model(self, model: nn.Module, settings: Settings) -> None:
-        size, objective = min(2, settings.batch_size), self.objective(settings)
+        try:
+            self._try(model, settings, min(2, settings.batch_size))
+        except (RuntimeError, IndexError, ValueError, AssertionError):  # a loss may need its whole batch
+            self._try(model, settings, settings.batch_size)
+
+    def _try(self, model: nn.Module, settings: Settings, size: int) -> None:
+        objective = self.objective(settings)
+        step = objective.infer if settings.inference else objective.loss
+        with torch.set_grad_enabled(not settings.inference), leaving_no_trace(model, CPU):
+            step(model, self._first_batch("train", size))
+
+    def _try_metrics(self, model: nn.Module, settings: Settings) -> None:
+        """Now, rather than after the training."""
+        objective = self.objective(settings)
+        try:
+            with evaluating(model), leaving_no_trace(model, CPU):
+                output = objective.predict(model, self._first_batch("test", settings.batch_size))
+                for metric in leaf_metrics(objective.metrics(CPU).values()):
+                    metric.iteration_completed(SimpleNamespace(state=SimpleNamespace(output=output)))  # type: ignore[arg-type]
+        except (ValueError, TypeError) as error:
+            if isinstance(error, BenchError):
+                raise
+            raise ConfigError(
+                f"The workload cannot be evaluated: {first_line(error)}. Give it predict=, a function of the model and "
+                "the batch that returns what its metrics take."
+            ) from error
+
+    def _first_batch(self, split: Split, size: int) -> Counted:
+        data = self._workload.data if split == "train" else self._workload.test_data
         request = (
-            Next("train", 0, 0, 0, size, 0, 0) if is_stream(self._workload.data) else Rows("train", [*range(size)], 0)
+            Next(split, 0, 0, 0, size, 0, 0) if is_stream(data) else Rows(split, [*range(min(size, len(data)))], 0)
         )
         if not (answer := Server(self._workload)[request]).samples:
-            raise ConfigError("The workload's data is empty. Check its source.")
-        with torch.no_grad(), leaving_no_trace(model, CPU):
-            step = objective.infer if settings.inference else objective.loss
-            step(model, Counted(answer.batch, answer.units))
+            raise ConfigError(f"The workload's {'test_' * (split == 'test')}data is empty. Check its source.")
+        return Counted(answer.batch, answer.units)
 
     def objective(self, settings: Settings) -> Objective:
         return OwnObjective(self._workload)
@@ -128,5 +162,8 @@ class OwnWorkload:
         return STREAM_STEPS
 
 
-def _length(data: object) -> int | None:
-    return len(data) if isinstance(data, Sized) else None
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):  # a chain of streams has the method, and raises
+        return None

@@ -20,6 +20,7 @@ from ignite_bench.common.text import few
 from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.names import split_of
 from ignite_bench.workloads.vision.datasets.reading import Reading
 from ignite_bench.workloads.vision.datasets.small_images import MOST_BYTES
 
@@ -58,12 +59,19 @@ def find_arrays(place: Path, reading: Reading) -> list[Found]:
 
 
 def _read(place: Path, arrays: list[Array], reading: Reading) -> Dataset:
-    splits = by_split(([array.key, array.path.name, array.path.parent.name], array) for array in arrays)
-    pairs = {split: _pair(place, some, reading) for split, some in splits.items() if any(map(_holds_images, some))}
+    def names(array: Array) -> list[str]:
+        return [array.key, array.path.name, array.path.parent.name]
+
+    # A list of indices called train_idx makes no split.
+    with_images = {next(filter(None, map(split_of, names(array))), None) for array in filter(_holds_images, arrays)}
+    unused = [array for array in arrays if next(filter(None, map(split_of, names(array))), None) not in with_images]
+    splits = by_split((names(array), array) for array in arrays if array not in unused)
+    pairs = {split: _pair(place, some, reading) for split, some in splits.items()}
     if sum(3 * _samples_and_pixels(images.shape) for images, _ in pairs.values()) > MOST_BYTES:
         raise DataError(f"The arrays in {place} take over {MOST_BYTES / 2**30:g} GiB as RGB. Save them as image files.")
-    if len({images.shape[1:] for images, _ in pairs.values()}) > 1:
-        raise DataError(f"The splits in {place} have images of different shapes. Give them one.")
+    for kind, own in zip(("images", "labels"), zip(*pairs.values(), strict=True), strict=False):
+        if len({array.shape[1:] for array in own if array}) > 1:
+            raise DataError(f"The splits in {place} have {kind} of different shapes. Give them one.")
 
     def records(pair: tuple[Array, Array | None]) -> Records:
         images, labels = pair
@@ -71,7 +79,7 @@ def _read(place: Path, arrays: list[Array], reading: Reading) -> Dataset:
 
     source = f"the array {pairs.get('train', (None, None))[1]}"
     kind = "IDX files" if arrays[0].path.name.endswith(IDX_ENDINGS) else "numpy arrays"
-    return assemble(place, pairs, records, name="arrays", format=kind, labels_from=source)
+    return assemble(place, pairs, records, name="arrays", format=kind, labels_from=source, unused=unused)
 
 
 def _pair(place: Path, arrays: list[Array], reading: Reading) -> tuple[Array, Array | None]:

@@ -1,5 +1,6 @@
 """What parquet files, WebDataset shards and arrays share: splits in their names, and labels that are plain values."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from ignite_bench.results.notices import notice
 from ignite_bench.workloads.vision.datasets.classes import Classes
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit, Member, PixelSplit, numbered
 from ignite_bench.workloads.vision.datasets.listing import entries, subfolders
-from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING, split_of
+from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING, missing_labels, one_split, split_of
 
 T = TypeVar("T")
 
@@ -43,6 +44,25 @@ def by_split(named: Iterable[tuple[Sequence[str], T]]) -> dict[str, list[T]]:
     return ({"train": splits[training]} if training in splits else {}) | held_out
 
 
+class SplitFiles(NamedTuple):
+    splits: dict[str, list[Path]]
+    unused: list[Path]
+
+
+def split_files(place: Path, endings: tuple[str, ...]) -> SplitFiles:
+    """test-00001 goes with test-00000, and test_corrupted-00000 does not."""
+    files = files_in(place, endings)
+    splits = by_split(([path.stem, path.parent.name], path) for path in files)
+    for split, paths in splits.items():
+        names = {
+            path: re.split(r"[-_.]?\d", path.stem)[0] if split_of(path.stem) else path.parent.name for path in paths
+        }
+        if all(map(split_of, names.values())):
+            chosen = one_split(list(dict.fromkeys(names.values())), place)
+            splits[split] = [path for path in paths if names[path] in chosen]
+    return SplitFiles(splits, sorted(set(files).difference(*splits.values())))
+
+
 def assemble(
     place: Path,
     splits: Mapping[str, T],
@@ -51,18 +71,21 @@ def assemble(
     name: str,
     format: str,
     labels_from: str,
+    unused: Sequence[object],
     class_names: Sequence[str] | None = None,
 ) -> Dataset:
     """With `class_names`, the labels are places in that list."""
     if "train" not in splits:
         raise DataError(f"{place} has no training split, only {few(splits)}. Get the rest of the dataset.")
     train, notices = read(splits["train"]), []
-    if not train.labels or (missing := sum(map(_is_missing, train.labels))):
+    if unused:
+        notices.append(notice("files_passed_over", files=len(unused), example=str(unused[0])))
+    if not train.labels or (missing := _unlabelled(train)):
         cause = f"{missing:,} of its training images have no label" if train.labels else "it has no training images"
         raise DataError(f"Cannot train on {place}: {cause}. Check {labels_from}, or choose with --label_column.")
     test = Records(train.images[:0], [])
     for split in (split for split in HELD_OUT if split in splits):
-        if not any(map(_is_missing, (records := read(splits[split])).labels)):
+        if not _unlabelled(records := read(splits[split])):
             test = records
             break
         notices.append(notice("test_split_unused", folder=f"The {split} split", cause="It lacks labels."))
@@ -72,8 +95,9 @@ def assemble(
     return Dataset(name=name, format=format, train=first, test=second, **facts)
 
 
-def _is_missing(label: object) -> bool:
-    return label is None or label in (-1, "-1", "")
+def _unlabelled(records: Records) -> int:
+    missing = list(missing_labels(records.labels))
+    return sum(label in missing for label in records.labels)
 
 
 def _numbering(

@@ -52,7 +52,9 @@ def locate(path: Path, wanted: str | None, reading: Reading) -> Found:
         raise DataError(f"{path} does not exist. Check the path, or add --dataset cifar100 or cifar10 to download.")
     found, faults = _find_all(path, reading)
     matching = [candidate for candidate in found if wanted in (None, candidate.name)]
-    if not wanted and {"folders"} <= {one.name for one in matching}:  # arrays or shards beside them are derived
+    has_folders = "folders" in {one.name for one in matching}
+    if has_folders and any(split_of(f.name) == "train" and has_an_image(f, 1) for f in subfolders(path)):
+        # Arrays or shards beside a whole training split are derived from it.
         matching = [one for one in matching if one.name in ("folders", *CIFARS)]
     if len(matching) == 1:
         return matching[0]

@@ -4,13 +4,17 @@ import re
 import unicodedata
 from collections.abc import Collection
 from functools import lru_cache
+from pathlib import Path
+
+from ignite_bench.common.errors import DataError
+from ignite_bench.common.text import few
 
 _OF_WHAT = "(set|data|list|labels?|images?)?"
 SPLIT_WORDS = {
-    "train": f"train(ing)?{_OF_WHAT}",
+    "train": f"[xy]?train(ing)?{_OF_WHAT}",
     "trainval": "trainval",
-    "val": f"(val(id(ation)?)?|dev){_OF_WHAT}",
-    "test": f"(test(ing)?|eval(uation)?){_OF_WHAT}",
+    "val": f"[xy]?(val(id(ation)?)?|dev){_OF_WHAT}",
+    "test": f"[xy]?(test(ing)?|eval(uation)?){_OF_WHAT}",
     "other": "extra|pred(ict(ions?)?)?|unlabell?ed",
 }
 MIXED_SPLITS = {frozenset({"train", "val"}): "trainval", frozenset({"train", "other"}): "other"}
@@ -18,7 +22,9 @@ TRAINING, HELD_OUT = ("train", "trainval"), ("val", "test")  # of each pair, the
 PLAIN_SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "test", "testing")
 
 IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "input", "inputs", "photos", "rgb", "frames"}
-MASK_WORDS = re.compile("masks?|seg(s|mentations?)?|annotations?|anns?|labels?|gt|truth|trimaps?|depths?|thumb(nail)?s")
+MASK_WORDS = re.compile(
+    "masks?|seg(s|mentations?)?|annotations?|anns?|labels?|gt|ground|truth|trimaps?|depths?|thumb(nail)?s"
+)
 COLLECTIONS = ("images", "imgs", "img", "jpegimages", "data", "dataset")  # no class is called so
 PART = re.compile(
     "(?<![a-z])(part|shard|batch|chunk|fold|split|(sub)?set|vol(ume)?|folder|dir|images?|imgs?|data|archive)"
@@ -29,8 +35,11 @@ LABEL_COLUMN = re.compile(
     "((fine|coarse|true|image|noisy)?(labels?|class|category|target|species|breed)(s|id|idx|index|name|number)?"
     "|cls|dx|diagnosis)"
 )
-IMAGE_COLUMN = re.compile(".*(image|img|file|path|name).*|id(code)?")
-NO_LABEL_COLUMN = re.compile(".*(width|height|size|roi|box|fold|caption|text|tags|url|licen[cs]e).*|[xywh](min|max)?")
+SPLIT_COLUMN = re.compile("split|(sub|data)?set|partition|usage")
+IMAGE_COLUMN = re.compile(".*(image|img|photo|picture|file|path|name).*")
+ID_COLUMN = re.compile("id(code)?")
+NO_LABEL_WORD = re.compile("width|height|size|roi|b?box|k?fold|captions?|text|tags|url|licen[cs]e|[xywh](min|max)?")
+NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null")
 
 
 def words(name: str) -> list[str]:
@@ -49,6 +58,18 @@ def split_of(name: str) -> str | None:
     return next(iter(splits)) if len(splits) == 1 else MIXED_SPLITS.get(splits)
 
 
+def beside_split(name: str) -> list[str]:
+    """Its other words."""
+    return [word for word in words(name) if not split_of(word)]
+
+
+def missing_labels(labels: Collection[object]) -> set[object]:
+    """-1 is a class only beside 1 alone."""
+    distinct = {label for label in labels if isinstance(label, int | str | None)}
+    missing: set[object] = {label for label in distinct if label is None or str(label).lower() in NO_LABEL}
+    return missing if {str(label) for label in distinct - missing} == {"-1", "1"} else missing | {-1, "-1"}
+
+
 def are_parts(names: Collection[str]) -> bool:
     """Whether they differ only in the number of a part, as images_part_1 and images_part_2 do."""
     return any(map(PART.search, names)) and len({PART.sub(r"\1", name).lower() for name in names}) == 1
@@ -59,7 +80,24 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def tidy(text: str) -> str:
+    """With plain letters and single spaces."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
 def comparable(name: str) -> str:
     """Without what saving a table may change: letter case, and a whole number's leading zeros or decimals."""
-    name = composed(name).casefold()
+    name = tidy(name).casefold()
     return (name.removesuffix(".0").lstrip("0") or "0") if name.removesuffix(".0").isdecimal() else name
+
+
+def one_split(names: list[str], place: Path) -> list[str]:
+    """Of those that name one split: train/ rather than train_small/, and train_1/ together with train_2/."""
+    if plain := [name for name in PLAIN_SPLIT_NAMES if name in map(str.lower, names)]:
+        return [next(name for name in names if name.lower() == plain[0])]
+    if len(set(map(letters, names))) > 1:
+        raise DataError(
+            f"Each of {few(names)} in {place} could be the {split_of(names[0])} split. "
+            f"Rename the one that you mean to {split_of(names[0])}, or give its path."
+        )
+    return names

@@ -12,7 +12,12 @@ from ignite_bench.common import units
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
 from ignite_bench.workloads.vision.datasets.cifar import CIFARS, SIDE, Cifar
-from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in
+from ignite_bench.workloads.vision.datasets.containers import (
+    Records,
+    SplitFiles,
+    assemble,
+    split_files,
+)
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member, numbered
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
 from ignite_bench.workloads.vision.datasets.images import DECODING_ERRORS, decode
@@ -31,15 +36,15 @@ class Columns(NamedTuple):
 
 
 def find_parquet(place: Path, reading: Reading) -> list[Found]:
-    files = files_in(place, (".parquet",))
-    if not (splits := by_split(([path.stem, path.parent.name], path) for path in files)):
+    if not (files := split_files(place, (".parquet",))).splits:
         return []
-    columns = _columns(next(iter(splits.values()))[0], reading)
+    columns = _columns(next(iter(files.splits.values()))[0], reading)
     name = columns.cifar.name if columns.cifar else "parquet"
-    return [Found(name, place, partial(_read, place, name, splits, columns, reading))]
+    return [Found(name, place, partial(_read, place, name, files, columns, reading))]
 
 
-def _read(place: Path, name: str, splits: dict[str, list[Path]], columns: Columns, reading: Reading) -> Dataset:
+def _read(place: Path, name: str, files: SplitFiles, columns: Columns, reading: Reading) -> Dataset:
+    splits = files.splits
     if (size := sum(path.stat().st_size for paths in splits.values() for path in paths)) > MOST_BYTES:
         raise DataError(
             f"The parquet files in {place} take {units.memory(size)}, over the limit of {MOST_BYTES / 2**30:g} GiB for "
@@ -52,6 +57,10 @@ def _read(place: Path, name: str, splits: dict[str, list[Path]], columns: Column
         images, labels = [], []
         for path in reading.progress("Reading parquet files", paths):
             with _opened(path) as file:
+                if _class_names(file, columns.label) not in (None, columns.class_names):
+                    raise DataError(
+                        f"{path} numbers its classes unlike the first training file. Save them with one list."
+                    )
                 table = file.read(columns=[columns.image, columns.label])
                 labels += table[columns.label].to_pylist()
                 if columns.cifar:
@@ -61,7 +70,14 @@ def _read(place: Path, name: str, splits: dict[str, list[Path]], columns: Column
 
     source = f"column {columns.label}"
     return assemble(
-        place, splits, records, name=name, format="parquet", labels_from=source, class_names=columns.class_names
+        place,
+        splits,
+        records,
+        name=name,
+        format="parquet",
+        labels_from=source,
+        unused=files.unused,
+        class_names=columns.class_names,
     )
 
 
@@ -80,12 +96,18 @@ def _columns(path: Path, reading: Reading) -> Columns:
         titled = [name for name in others if LABEL_COLUMN.fullmatch(letters(name))]
         usual = [name for name in ("label", "labels", "fine_label") if name in others]
         label = _one(path, "label_column", reading.label_column, usual or titled, others)
-        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        names = features.get(label, {}).get("names")
+        names = _class_names(file, label)
         cifar = CIFAR_COLUMNS.get((image, label))
         if cifar and not _could_be(cifar, names, next(file.iter_batches(1, columns=[image, label])).to_pylist()[0]):
             cifar = None
     return Columns(image, label, names or (numbered(cifar.num_classes) if cifar else None), cifar)
+
+
+def _class_names(file: Any, column: str) -> list[str] | None:
+    features = (
+        json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    )
+    return features.get(column, {}).get("names") or None
 
 
 def _one(path: Path, option: str, asked: str | None, likely: Sequence[str], possible: Sequence[str]) -> str:

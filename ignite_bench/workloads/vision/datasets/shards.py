@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
-from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in
+from ignite_bench.workloads.vision.datasets.containers import (
+    Records,
+    SplitFiles,
+    assemble,
+    split_files,
+)
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
 from ignite_bench.workloads.vision.datasets.listing import IMAGE_ENDINGS
@@ -30,18 +35,17 @@ class Fields(NamedTuple):
 
 
 def find_shards(place: Path, reading: Reading) -> list[Found]:
-    splits = by_split(([path.stem, path.parent.name], path) for path in files_in(place, (".tar",)))
-    if not splits:
+    if not (files := split_files(place, (".tar",))).splits:
         return []
-    with _opened(first := next(iter(splits.values()))[0]) as tar:
+    with _opened(first := next(iter(files.splits.values()))[0]) as tar:
         samples = list(islice(_samples(tar), PEEKED_SAMPLES))
         if not samples or not all(0 < len(_images(sample)) < len(sample) for sample in samples):
             return []
         fields = _fields(first, tar, samples[0], reading)
-    return [Found("webdataset", place, partial(_read, place, splits, fields, reading))]
+    return [Found("webdataset", place, partial(_read, place, files, fields, reading))]
 
 
-def _read(place: Path, splits: dict[str, list[Path]], fields: Fields, reading: Reading) -> Dataset:
+def _read(place: Path, files: SplitFiles, fields: Fields, reading: Reading) -> Dataset:
     def records(paths: list[Path]) -> Records:
         images, labels = [], []
         for path in reading.progress("Indexing shards", paths):
@@ -55,7 +59,15 @@ def _read(place: Path, splits: dict[str, list[Path]], fields: Fields, reading: R
         return Records(images, labels)
 
     source = f"each sample's .{fields.label}" + (f" ({fields.key})" if fields.key else "")
-    return assemble(place, splits, records, name="webdataset", format="WebDataset shards", labels_from=source)
+    return assemble(
+        place,
+        files.splits,
+        records,
+        name="webdataset",
+        format="WebDataset shards",
+        labels_from=source,
+        unused=files.unused,
+    )
 
 
 def _fields(path: Path, tar: tarfile.TarFile, sample: Sample, reading: Reading) -> Fields:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from ignite_bench.workloads.vision.datasets.folders.listings import Index, Listi
 from ignite_bench.workloads.vision.datasets.folders.tables import Rows, read_rows
 from ignite_bench.workloads.vision.datasets.folders.tree import TABLE_ENDINGS, Tree
 from ignite_bench.workloads.vision.datasets.listing import entries
-from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, letters, split_of, words
+from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, letters, split_of
 from ignite_bench.workloads.vision.datasets.reading import Reading
 
 FOLDER_CHOICES = ("folders", "subfolders")
 KAGGLE_IMAGENET = ("ILSVRC", "Data", "CLS-LOC")  # its tables lie above these
+ANSWER_FORM = re.compile("submission|sample(sub|solution|pred)")
 TITLE_ROWS = 10
 
 
@@ -28,7 +30,7 @@ class Catalogue:
         self.named = [] if reading.labels in (None, *FOLDER_CHOICES) else _named(str(reading.labels), tree.root)
         found = [*map(tree.path, tree.tables), *_above_kaggles_imagenet(tree.root)]
         named = {path.resolve(): path for path in self.named}
-        found = [path for path in found if "submission" not in words(path.name) and path.resolve() not in named]
+        found = [path for path in found if not ANSWER_FORM.search(letters(path.name)) and path.resolve() not in named]
         self.paths = [*self.named, *found]
 
     def split_of(self, path: Path) -> str | None:

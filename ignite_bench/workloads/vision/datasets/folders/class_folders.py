@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from string import ascii_lowercase
 from typing import NamedTuple
 
 from ignite_bench.common.errors import DataError
@@ -32,7 +33,7 @@ def classes_by_folder(tree: Tree, members: Members, choice: str | None) -> ByFol
             break
         if _is_alphabet(groups):
             return ByFolder({folder: "/".join(path[1:]) for folder, path in paths.items() if path})
-        if not (wrappers := _wrappers(tree, groups)):
+        if not (wrappers := _wrappers(tree, groups, members)):
             break
         paths = {folder: path[1:] for name in wrappers for folder, path in groups[name].items()}
     else:
@@ -73,20 +74,23 @@ def _by_first_name(paths: Paths) -> dict[str, Paths]:
 def _is_alphabet(groups: Mapping[str, Paths]) -> bool:
     """a/abbey/ and b/bakery/."""
     paths = [path for group in groups.values() for path in group.values()]
-    is_indexed = all(len(path) > 1 and path[0].isalpha() and path[1][0] == path[0] != path[1] for path in paths)
+    is_indexed = all(
+        len(path) > 1 and path[0] in set(ascii_lowercase) and re.match(f"{path[0]}[a-z]", path[1]) for path in paths
+    )
     return len(groups) > 1 and is_indexed
 
 
-def _wrappers(tree: Tree, groups: Mapping[str, Paths]) -> list[str]:
+def _wrappers(tree: Tree, groups: Mapping[str, Paths], members: Members) -> list[str]:
     """Those to look into, if this level holds no classes."""
-    if len(groups) == 1 or are_parts(groups):
+    if len(groups) == 1 or (are_parts(groups) and any(len(path) > 1 for g in groups.values() for path in g.values())):
         return list(groups)
     sizes = {name: tree.count(group) for name, group in groups.items()}
     largest = max(sizes, key=lambda name: sizes[name])
     share = sizes[largest] / sum(sizes.values())
     is_only_nest = [name for name, group in groups.items() if len(group) > 1] == [largest]
-    is_wrapper = (largest.lower() in COLLECTIONS and share >= 0.5) or (is_only_nest and share >= NEARLY_ALL)
-    return [largest] if is_wrapper else []
+    is_a_collection = largest.lower() in COLLECTIONS and len(groups[largest]) > 1 and share >= 0.5
+    is_nearly_all = is_only_nest and share >= NEARLY_ALL and members[next(iter(groups[largest]))] is None
+    return [largest] if is_a_collection or is_nearly_all else []
 
 
 def _doubt(tree: Tree, groups: Mapping[str, Paths], members: Members) -> str | None:
@@ -97,7 +101,7 @@ def _doubt(tree: Tree, groups: Mapping[str, Paths], members: Members) -> str | N
     )
     for name in groups:
         if name.lower() in (*splits, *COLLECTIONS) or PART.search(name):
-            return f"{stated}, but {name} looks like a split or a part of the dataset. {remedy}."
+            return f"{stated}, but {name} looks like a split or a part of the dataset. {remedy}, or --labels TABLE."
     if all(_is_shard(name, tree.images[folder]) for name, group in groups.items() for folder in group):
         return f"{stated}, or shards, as each is named by how its files' names begin. {remedy}, or --labels TABLE."
     inner = [{path[-1] for path in group.values() if len(path) > 1} for group in groups.values()]
@@ -120,7 +124,8 @@ def _is_shard(name: str, files: list[str]) -> bool:
     """3f/3fa9c1.jpg, or 01000/01234.png."""
     start = name.removesuffix("000") if len(name) > 4 else name
     form = re.compile(rf"{re.escape(start)}[0-9a-f]{{3,}}\.\w+")
-    return bool(re.fullmatch("[0-9a-f]+", name)) and all(map(form.fullmatch, files))
+    is_telling = len(name) > 1 or not all(file.partition(".")[0].isdecimal() for file in files)
+    return bool(re.fullmatch("[0-9a-f]+", name)) and is_telling and all(map(form.fullmatch, files))
 
 
 def _parent(folder: Folder, path: Folder, split_at: int | None) -> Folder:

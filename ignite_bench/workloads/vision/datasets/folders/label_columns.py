@@ -1,6 +1,7 @@
 """The training images' classes from tables: which column holds them, and whether it agrees with the folders."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
 from ignite_bench.workloads.vision.datasets.folders.listings import AMBIGUOUS, Column, Listing
-from ignite_bench.workloads.vision.datasets.folders.split_lists import splits_in
-from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, NO_LABEL_COLUMN, comparable, letters
+from ignite_bench.workloads.vision.datasets.folders.split_lists import is_titled_split, splits_in
+from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, NO_LABEL_WORD, comparable, letters, words
 
 FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 
@@ -26,7 +27,11 @@ def is_titled_label(column: Column) -> bool:
 
 def possible_columns(listing: Listing) -> list[Column]:
     """Several columns of which exactly one is 1 in every row count as one, whose values are their titles."""
-    columns = [c for c in listing.columns if not (NO_LABEL_COLUMN.fullmatch(letters(c.title or "")) or splits_in(c))]
+    columns = [
+        c
+        for c in listing.columns
+        if not (any(map(NO_LABEL_WORD.fullmatch, words(c.title or ""))) or splits_in(c) or is_titled_split(c))
+    ]
     flags = [c for c in columns if c.title and set(map(comparable, set(c.values))) <= {"0", "1"}]
     rows = zip(*(column.values for column in flags), strict=True)
     hot = [[str(c.title) for c, value in zip(flags, row, strict=True) if comparable(value) == "1"] for row in rows]
@@ -44,6 +49,8 @@ def labels_from_tables(listings: Sequence[Listing], asked: str | None) -> Labels
     for listing in listings:
         if not (columns := [column for own, column in found if own is listing]):
             continue
+        if not (asked or is_titled_label(columns[0])):  # many small classes repeat only a little
+            columns = [c for c in possible_columns(listing) if c in columns or (c.title and _repeats(c))]
         column = _one_of(columns, listing)
         own = by_image(listing, column.values)
         shared = [file for file in own if file in by_file]
@@ -57,7 +64,16 @@ def labels_from_tables(listings: Sequence[Listing], asked: str | None) -> Labels
             used.append((listing, column))
     if not used:
         return None
-    return Labels(by_file, f"{used[0][1]} of {few([listing.path for listing, _ in used])}", used[0][1])
+    return Labels(
+        _in_one_spelling(by_file), f"{used[0][1]} of {few([listing.path for listing, _ in used])}", used[0][1]
+    )
+
+
+def _in_one_spelling(by_file: dict[str, str]) -> dict[str, str]:
+    """Dog is dog, but the letters a and A may be two classes."""
+    usual = {comparable(name): name for name, _ in reversed(Counter(by_file.values()).most_common()) if len(name) > 1}
+    spelling = {name: usual.get(comparable(name), name) for name in set(by_file.values())}
+    return {file: spelling[name] for file, name in by_file.items()}
 
 
 def by_image(listing: Listing, values: Sequence[str]) -> dict[str, str]:
@@ -107,6 +123,11 @@ def _is_categorical(column: Column) -> bool:
     values = set(column.values) - {""}
     has_fractions = any(FRACTION.fullmatch(value) for value in values)
     return 2 <= len(values) <= len(column.values) / 2 and not has_fractions
+
+
+def _repeats(column: Column) -> bool:
+    values = list(filter(None, column.values))
+    return 1 < len(set(values)) < len(values) and not any(map(FRACTION.fullmatch, set(values)))
 
 
 def _one_of(columns: list[Column], listing: Listing) -> Column:

@@ -10,7 +10,15 @@ from typing import NamedTuple
 from ignite_bench.common.errors import DataError
 from ignite_bench.workloads.vision.datasets.folders.tables import Rows
 from ignite_bench.workloads.vision.datasets.listing import IMAGE_ENDINGS
-from ignite_bench.workloads.vision.datasets.names import IMAGE_COLUMN, LABEL_COLUMN, comparable, letters
+from ignite_bench.workloads.vision.datasets.names import (
+    ID_COLUMN,
+    IMAGE_COLUMN,
+    LABEL_COLUMN,
+    comparable,
+    letters,
+    missing_labels,
+    split_of,
+)
 
 AMBIGUOUS = ""  # in place of a file, where a name fits several
 SAMPLED_ROWS = 5000
@@ -85,10 +93,18 @@ def match_rows(path: Path, split: str | None, rows: Rows, index: Index, image_co
         return None
     number, matches, header = _chosen(path, rows.cells, options, image_column)
     matched = [_without_empty_end(rows.cells[row]) for row in matches]
-    if rows.is_spaced and len(set(map(len, matched))) > 1:
+    title = letters(_cell(header, number))
+    if (
+        title
+        and comparable(matched[0][number]).isdecimal()
+        and not (IMAGE_COLUMN.fullmatch(title) or ID_COLUMN.fullmatch(title))
+    ):
+        split = None  # the epochs in val_log.csv are no images
+    are_words = not header and not any(cell.isdecimal() or split_of(cell) for cell in matched[0][number + 1 :])
+    if rows.is_spaced and (are_words or len(set(map(len, matched))) > 1):
         matched = [[*cells[: number + 1], " ".join(cells[number + 1 :])] for cells in matched]
     columns = [
-        Column(other + 1, _cell(header, other) or None, [_cell(cells, other) for cells in matched])
+        Column(other + 1, _cell(header, other) or None, _blanked([_cell(cells, other) for cells in matched]))
         for other in range(max(map(len, matched)))
         if other != number
     ]
@@ -116,11 +132,12 @@ def _chosen(path: Path, rows: list[list[str]], options: list[_Option], asked: st
     if named := [option for option in options if asked and columns[option.number].is_called(asked)]:
         return named[0]
 
-    def evidence(option: _Option) -> tuple[bool, bool, bool]:
+    def evidence(option: _Option) -> tuple[bool, bool, int]:
         """A row number or a class number can equal a file's name, so a bare number counts least."""
         text = _cell(rows[min(option.matches)], option.number)
-        is_titled = IMAGE_COLUMN.fullmatch(letters(columns[option.number].title or ""))
-        return AMBIGUOUS not in option.matches.values(), not comparable(text).isdecimal(), bool(is_titled)
+        title = letters(columns[option.number].title or "")
+        rank = 2 if IMAGE_COLUMN.fullmatch(title) else 0 if not title or LABEL_COLUMN.fullmatch(title) else 1
+        return AMBIGUOUS not in option.matches.values(), not comparable(text).isdecimal(), rank
 
     sizes = {option.number: len(set(option.matches.values())) for option in options}
     options = [option for option in options if 2 * sizes[option.number] >= max(sizes.values())]
@@ -142,9 +159,16 @@ def _header(rows: list[list[str]], first_match: int, image_column: int) -> list[
         is_data = not name or name.lower().endswith(IMAGE_ENDINGS) or any(map(str.isdecimal, name))
         if not is_data and len(_without_empty_end(cells)) >= width:
             titles = map(letters, cells)
-            known = sum(bool(LABEL_COLUMN.fullmatch(title) or IMAGE_COLUMN.fullmatch(title)) for title in titles)
+            known = sum(
+                any(form.fullmatch(title) for form in (LABEL_COLUMN, IMAGE_COLUMN, ID_COLUMN)) for title in titles
+            )
             by_known_titles[known].append(cells)
     return by_known_titles[max(by_known_titles)][-1] if by_known_titles else []
+
+
+def _blanked(values: list[str]) -> list[str]:
+    missing = missing_labels(values)
+    return ["" if value in missing else value for value in values]
 
 
 def _parts(name: str) -> list[str]:

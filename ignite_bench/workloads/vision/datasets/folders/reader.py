@@ -21,9 +21,9 @@ from ignite_bench.workloads.vision.datasets.folders.label_columns import (
 )
 from ignite_bench.workloads.vision.datasets.folders.listings import Listing
 from ignite_bench.workloads.vision.datasets.folders.split_folders import Members, split_by_folders
-from ignite_bench.workloads.vision.datasets.folders.split_lists import rows_of, split_by_lists
+from ignite_bench.workloads.vision.datasets.folders.split_lists import is_titled_split, rows_of, split_by_lists
 from ignite_bench.workloads.vision.datasets.folders.tree import scan
-from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING, split_of, words
+from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING, are_parts, split_of, words
 from ignite_bench.workloads.vision.datasets.reading import Reading
 
 BY_FOLDERS, BY_NAMES = "the folders' names", "the files' names"
@@ -75,7 +75,7 @@ class _Reader:
         if self._tables.named and not self._matched_named_table:
             raise DataError(f"No row of {few(self._tables.named)} names an image in {tree.root}. Check --labels.")
         if not test_files:
-            self._note_unread_splits()
+            self._note_unread_splits(listings)
         self._note_passed_over(train, test or dict.fromkeys(test_files, 0), held_out, listings if listed else [])
         return Dataset(
             name="folders",
@@ -116,10 +116,10 @@ class _Reader:
             return labels
         if self._tables.faults:
             raise self._tables.faults[0]
+        if (not by_folder or are_parts({*by_folder.classes.values()})) and (by_name := classes_in_names(pool)):
+            return Labels(by_name, BY_NAMES)
         if by_folder:
             raise DataError(by_folder.doubt)
-        if by_name := classes_in_names(pool):
-            return Labels(by_name, BY_NAMES)
         raise DataError(
             f"The images in {self._folder_of(self._splits['train'])} have no labels: they are in fewer than two class "
             "folders, and neither a table nor their names give a class. Put each class in a folder, or add --labels "
@@ -140,6 +140,8 @@ class _Reader:
             return {file: number or 0 for file, number in numbers.items()}, labels.source
         try:
             if found := self._held_out_from_tables(files, split, labels, classes):
+                if split == "test" and len(set(found[0].values())) == 1 < len(files):
+                    raise DataError(f"{found[1]} gives every image one class, as a placeholder does.")
                 return found
             if by_folder := self._held_out_by_folder(members, classes):
                 return by_folder, BY_FOLDERS
@@ -184,12 +186,18 @@ class _Reader:
         self._matched_named_table |= any(listing.path in self._tables.named for listing in listings)
         return listings
 
-    def _note_unread_splits(self) -> None:
+    def _note_unread_splits(self, listings: list[Listing]) -> None:
+        places = [
+            f"In {listing.path}, {column}"
+            for listing in listings
+            for column in filter(is_titled_split, listing.columns)
+            if len(set(column.values)) > 1
+        ]
         for table in [] if self._choice else [*self._tree.tables, *self._tree.unread_tables]:
             if split_of(table[-1]) in HELD_OUT or {"split", "splits", "partition"} & set(words(table[-1])):
-                cause = "It may hold a split, but is no text that names images with train, val or test."
-                self._notices.append(notice("test_split_unused", folder=str(self._tree.path(table)), cause=cause))
-                return
+                places.append(str(self._tree.path(table)))
+        cause = "It may hold a split, but does not name images as train, val or test in a form that is read."
+        self._notices += [notice("test_split_unused", folder=place, cause=cause) for place in places[:1]]
 
     def _note_passed_over(
         self, train: dict[str, str], test: dict[str, int], held_out: str | None, lists: list[Listing]
@@ -198,6 +206,10 @@ class _Reader:
         spare = {
             folder for split, members in self._splits.items() if split not in ("train", held_out) for folder in members
         }
+        more_training = (
+            folder for folder, at in self._splits.get("other", {}).items() if split_of(folder[at or 0]) == "train"
+        )
+        spare.difference_update(more_training)
         listed = {file for listing in lists for file in listing.files}
         files = (file for folder in self._tree.images.keys() - spare for file in self._tree.files(folder))
         if unused := [f for f in files if not (f in train or f in test or f in listed)] + self._tree.odd_files:
@@ -206,8 +218,9 @@ class _Reader:
             )
 
     def _unread_tables(self) -> str:
-        names = [self._tree.path(table) for table in self._tree.unread_tables]
-        return f" If {few(names)} holds the labels, save it as CSV." if names else ""
+        names, tried = list(map(self._tree.path, self._tree.unread_tables)), self._tables.paths
+        advice = f" No column of {few(tried)} gives a class for each image's name." if tried else ""
+        return advice + (f" If {few(names)} holds the labels, save it as CSV." if names else "")
 
     def _files(self, members: Members) -> list[str]:
         return [file for folder in members for file in self._tree.files(folder)]

@@ -4,9 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from ignite_bench.common.errors import DataError
-from ignite_bench.common.text import few
 from ignite_bench.workloads.vision.datasets.folders.tree import Folder, Tree
-from ignite_bench.workloads.vision.datasets.names import HELD_OUT, PLAIN_SPLIT_NAMES, TRAINING, letters, split_of
+from ignite_bench.workloads.vision.datasets.names import (
+    HELD_OUT,
+    PLAIN_SPLIT_NAMES,
+    TRAINING,
+    beside_split,
+    one_split,
+    split_of,
+)
 
 Members = dict[Folder, int | None]  # a split's folders of images, each with the place of the split's name in it
 
@@ -47,10 +53,11 @@ def _walk(tree: Tree, folders: list[Folder], depth: int) -> Iterator[tuple[str |
         for below in children.values():
             yield from _walk(tree, below, depth + 1)
         return
+    parent = tree.path(next(iter(children.values()))[0][:depth])
+    rivals = ([name for name in children if split_of(name) == split] for split in (*TRAINING, *HELD_OUT))
+    chosen = {name for names in rivals for name in one_split(names, parent)}
     for name, below in children.items():
-        split = split_of(name)
-        rivals = [other for other in children if split_of(other) == split]
-        if split not in (None, "other") and name not in _chosen(rivals, tree, below[0][:depth]):
+        if (split := split_of(name)) and name not in chosen:
             split = "other"
         yield from ((split or (None if is_named else "train"), folder, depth) for folder in below)
 
@@ -62,22 +69,13 @@ def _are_splits(children: Mapping[str, Collection[Folder]]) -> bool:
     if not training:
         return False
     plain = {split for name, split in splits.items() if name.lower() in PLAIN_SPLIT_NAMES}
-    has_test = any(split in HELD_OUT for split in splits.values())
+    rests = [beside_split(name) for name in training]
+    has_test = any(
+        split in HELD_OUT and ([] in rests or beside_split(name) in [[], *rests]) for name, split in splits.items()
+    )
     are_most = len(splits) == len(children) or (has_test and 2 * len(splits) >= len(children))
     nested = [name for name, below in children.items() if len(below) > 1]
     holds_the_classes = any(
         name in nested and (name.lower() in PLAIN_SPLIT_NAMES or len(nested) == 1) for name in training
     )
     return are_most or len(plain) > 1 or holds_the_classes
-
-
-def _chosen(names: list[str], tree: Tree, parent: Folder) -> list[str]:
-    """Of the folders that name one split: train/ rather than train_small/, and train_1/ together with train_2/."""
-    if plain := [name for name in PLAIN_SPLIT_NAMES if name in map(str.lower, names)]:
-        return [next(name for name in names if name.lower() == plain[0])]
-    if len(set(map(letters, names))) > 1:
-        raise DataError(
-            f"Each of {few(names)} in {tree.path(parent)} could be the {split_of(names[0])} split. "
-            f"Rename the one that you mean to {split_of(names[0])}, or give its path."
-        )
-    return names

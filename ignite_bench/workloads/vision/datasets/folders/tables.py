@@ -14,6 +14,7 @@ import charset_normalizer
 
 from ignite_bench.workloads.vision.datasets.faults import LFS_POINTER, UnreadableFile
 from ignite_bench.workloads.vision.datasets.listing import IMAGE_ENDINGS
+from ignite_bench.workloads.vision.datasets.names import tidy
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SEPARATORS = "\t;|,"  # a tie goes to the first, as a decimal comma is no separator
@@ -61,7 +62,7 @@ def _separated(lines: list[str]) -> list[Rows]:
 
 
 def _cells(lines: Iterable[str], separator: str) -> list[list[str]]:
-    return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+    return [list(map(tidy, row)) for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
 
 
 def _lines_of_one_width(rows: list[list[str]]) -> int:

@@ -3,6 +3,7 @@
 import filecmp
 import os
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,7 +19,6 @@ Folder = tuple[str, ...]  # the names on the way from the root
 TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".lst", ".list", ".jsonl")
 UNREAD_TABLE_ENDINGS = (".json", ".mat", ".xls", ".xlsx", ".ods", ".parquet", ".pkl")
 MOST_TABLES_IN_A_FOLDER = 100  # more are one for each image, such as captions or boxes
-MOST_FOLDERS_BESIDE_MASKS = 8  # more are classes
 MASK_FILE = re.compile(r"(.+)[ _.-](mask|seg|segmentation|gt)([ _-]?\d+)?\.\w+", re.IGNORECASE)
 
 
@@ -96,24 +96,30 @@ def _mask_folders(tree: Tree) -> list[Folder]:
     masks = set()
     for parent, names in children.items():
         marked = {name for name in names if any(map(MASK_WORDS.fullmatch, words(name)))}
-        if len(names) <= MOST_FOLDERS_BESIDE_MASKS:
-            masks |= {(*parent, name) for name in marked if any(_is_mask_of(name, other) for other in names - marked)}
+        pictures = {other for other in names - marked if any(_is_mask_of(name, other) for name in marked)}
+        if pictures and all(map(split_of, names - marked - pictures)):  # any other folder would be a class
+            masks |= {(*parent, name) for name in marked}
     return [folder for folder in tree.images if any(folder[: depth + 1] in masks for depth in range(len(folder)))]
 
 
 def _is_mask_of(masks: str, other: str) -> bool:
-    return bool(IMAGE_WORDS & set(words(other))) or split_of(masks) == split_of(other) is not None
+    rest = set(words(other)) - IMAGE_WORDS
+    return rest <= set(words(masks)) and bool(IMAGE_WORDS & set(words(other)) or split_of(other))
 
 
 def _copies(tree: Tree) -> list[Folder]:
     """Folders with the files of another, whose path they repeat with more folders or in another letter case."""
     originals: dict[object, list[Folder]] = defaultdict(list)
+    spellings: dict[Folder, Folder] = {}
     copies = []
     for folder in sorted(tree.images, key=len):
         names = tree.images[folder]
         splits = frozenset(filter(None, map(split_of, folder)))
         alike = originals[folder[-1].casefold() if folder else "", splits, len(names), names[0], names[-1]]
-        if any(_repeats(folder, other) and _has_same_files(tree, folder, other) for other in alike):
+        shorter = alike[: bisect_left(alike, len(folder), key=len)]
+        twin = spellings.setdefault(tuple(map(str.casefold, folder)), folder)
+        others = shorter + [twin] * (twin != folder)
+        if any(_repeats(folder, other) and _has_same_files(tree, folder, other) for other in others):
             copies.append(folder)
         else:
             alike.append(folder)
