@@ -39,9 +39,9 @@ class Catalogue:
 
     def listings(self, files: list[str], splits: Collection[str | None] | None, titled: bool = False) -> list[Listing]:
         """Of the tables that belong to one of `splits`. With `titled`, only those that are said to hold labels."""
-        index = Index(sorted(files))
         paths = [path for path in self.paths if splits is None or self.split_of(path) in splits]
         paths = [path for path in paths if not titled or path in self.named or self._has_label_title(path)]
+        index = Index(sorted(files) if paths else [])
         return [
             listing for path in self._reading.progress("Reading tables", paths) if (listing := self._match(path, index))
         ]

@@ -1,8 +1,11 @@
 """Putting together what the folders, the tables and the files' names say. Two readings are refused."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
@@ -25,6 +28,8 @@ from ignite_bench.workloads.vision.datasets.folders.split_lists import is_titled
 from ignite_bench.workloads.vision.datasets.folders.tree import scan
 from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING, are_parts, split_of, words
 from ignite_bench.workloads.vision.datasets.reading import Reading
+
+T = TypeVar("T")
 
 BY_FOLDERS, BY_NAMES = "the folders' names", "the files' names"
 
@@ -54,7 +59,9 @@ class _Reader:
         )
 
         labels = self._training_labels([listing for listing in training if listing.files], pool)
-        train = {file: labels.by_file[file] for file in train_files if file in labels.by_file}
+        train = (
+            {file: labels.by_file[file] for file in train_files if file in labels.by_file} if listed else labels.by_file
+        )
         if len(classes := Classes(train.values())) < 2:
             raise DataError(f"By {labels.source}, {tree.root} has fewer than two classes. Give the whole dataset.")
         test_files = sorted(listed.held_out) if listed else self._files(self._splits[held_out]) if held_out else []
@@ -82,8 +89,8 @@ class _Reader:
             format="class folders" if labels.source == BY_FOLDERS else "image files",
             class_names=classes.names,
             labels_from="; ".join(sources + [f"left out {what}" for what in tree.set_aside]),
-            train=self._split(list(train), classes.numbers(list(train.values()))),
-            test=self._split(list(test), np.array(list(test.values()), np.int64)),
+            train=self._split(train, classes.numbers),
+            test=self._split(test, lambda numbers: np.array(numbers, np.int64)),
             notices=tuple(self._notices),
         )
 
@@ -229,10 +236,11 @@ class _Reader:
         folder, at = next(iter(members.items()))
         return self._tree.path(() if at is None else folder[: at + 1])
 
-    def _split(self, files: list[str], labels: np.typing.NDArray[np.int64]) -> FileSplit:
+    def _split(self, by_file: Mapping[str, T], number: Callable[[list[T]], NDArray[np.int64]]) -> FileSplit:
         """By class, then by name, wherever the labels came from."""
-        order = np.array(sorted(range(len(files)), key=files.__getitem__), np.int64)
-        return FileSplit(self._tree.root, files, labels).select(order[np.argsort(labels[order], kind="stable")])
+        files = sorted(by_file)
+        labels = number([by_file[file] for file in files])
+        return FileSplit(self._tree.root, files, labels).select(np.argsort(labels, kind="stable"))
 
 
 class _Unlabelled(DataError):

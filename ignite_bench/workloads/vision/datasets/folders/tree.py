@@ -32,6 +32,7 @@ class Tree:
     empty: list[Folder] = field(default_factory=list)
     forbidden: dict[Folder, OSError] = field(default_factory=dict)
     set_aside: list[str] = field(default_factory=list)  # in words
+    _files: dict[Folder, list[str]] = field(default_factory=dict)  # so that a million paths are made only once
 
     def path(self, folder: Folder) -> Path:
         return self.root.joinpath(*folder)
@@ -41,8 +42,10 @@ class Tree:
 
     def files(self, folder: Folder) -> list[str]:
         """Relative to the root."""
-        prefix = "".join(f"{name}/" for name in folder)
-        return [prefix + name for name in self.images[folder]]
+        if folder not in self._files:
+            prefix = "".join(f"{name}/" for name in folder)
+            self._files[folder] = [prefix + name for name in self.images[folder]]
+        return self._files[folder]
 
 
 def scan(root: Path, reading: Reading) -> Tree:
