@@ -30,6 +30,8 @@ class _Pointwise(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         pixels, weight = ctx.saved_tensors
         gradient = gradient.contiguous()
+        if torch.is_grad_enabled():  # create_graph=True
+            return gradient @ weight, gradient.flatten(0, 2).T @ pixels.flatten(0, 2)
         return _convolve_as_one_image(gradient, weight.T.contiguous()), gradient.flatten(0, 2).T @ pixels.flatten(0, 2)
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ignite_bench.kernels.second_order import differentiable_gradients
+
 Pair = tuple[int, int]
 Region = tuple[slice, slice, slice]  # batch, rows, columns
 
@@ -44,6 +46,8 @@ class _TapConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         pixels, taps = ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True
+            return *differentiable_gradients(pixels, taps, gradient, *ctx.geometry), None, None
         pixels_gradient, taps_gradient = _accumulator(pixels, pixels.shape), taps.new_zeros(taps.shape)
         for row, column, outputs, read in _reaches(pixels, taps, *ctx.geometry):
             rows = _rows(gradient[outputs])

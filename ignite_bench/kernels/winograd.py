@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ignite_bench.kernels import tiles
+from ignite_bench.kernels.second_order import differentiable_gradients
 from ignite_bench.kernels.taps import Pair
 from ignite_bench.kernels.tiles import TILE, WINDOW
 
@@ -91,6 +92,8 @@ class _WinogradConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         pixels, taps = ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True
+            return differentiable_gradients(pixels, taps, gradient, (1, 1), (1, 1))
         (image, kernel, output), tiling = _method_for(pixels)
         weights = _apply(kernel, tiles.WHOLE.cut(taps))
         pixels_gradient, taps_gradient = pixels.new_empty(pixels.shape), taps.new_empty(taps.shape)

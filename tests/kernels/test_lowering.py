@@ -86,3 +86,17 @@ def test_other_convolutions_run_as_before(options):
 def test_an_image_without_a_batch_still_works():
     conv, image = nn.Conv2d(3, 4, 1), torch.randn(3, 2, 2)
     torch.testing.assert_close(lowered(conv)(image), conv(image))
+
+
+@pytest.mark.parametrize(("kernel", "side", "channels"), [(1, 16, 4), (3, 1, 4), (3, 2, 4), (3, 4, 4), (3, 16, 64)])
+def test_a_gradient_penalty_gets_the_gradients_of_the_plain_convolution(kernel, side, channels):
+    def penalty_gradient(lowers):
+        torch.manual_seed(0)
+        conv = torch.nn.Conv2d(channels, channels, kernel, padding=kernel // 2).double()
+        images = torch.randn(256 if side < 16 else 16, channels, side, side, dtype=torch.float64, requires_grad=True)
+        if lowers:
+            lower_convolutions(conv)
+        [slope] = torch.autograd.grad(conv(images).tanh().sum(), images, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), conv.weight)
+
+    torch.testing.assert_close(penalty_gradient(True), penalty_gradient(False))

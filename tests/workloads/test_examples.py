@@ -40,11 +40,17 @@ def test_a_sweep_over_precisions_and_ranks_has_a_plain_loops_losses_and_a_report
     assert {(each.config["precision"], each.world_size) for each in results} == {
         (precision, ranks) for precision in ("fp32", "amp-bf16") for ranks in (1, 2)
     }
+
+    def with_channels_innermost():  # dropout draws its mask in memory order
+        workload = example.small()
+        workload.model.to(memory_format=torch.channels_last)
+        return workload
+
     for result in results:
         # Emulation stands in where a CPU lacks bf16, on which plain autocast would take minutes.
         is_half = result.config["precision"] != "fp32"
         half_type = torch.bfloat16 if is_half and not result.emulated else None
-        expected = plain_loop(example.small, 4, steps=STEPS, ranks=result.world_size, half_type=half_type)
+        expected = plain_loop(with_channels_innermost, 4, steps=STEPS, ranks=result.world_size, half_type=half_type)
         assert result.step_losses == pytest.approx(expected, rel=0.03 if is_half else 2e-3)
     ignite_bench.report("out", output="report.html")
     assert EXAMPLES[example.__name__] in Path("report.html").read_text()
