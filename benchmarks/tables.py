@@ -224,6 +224,15 @@ def stopping() -> str:
     return table("noise of one ratio | false alarms at a nominal 95% | at 98%, as used", rows)
 
 
+def own_loop() -> str:
+    rates = stored("own_loop")["rates"]
+    rows = [
+        [name, f"{median(own):.1f}", "1" if name == "plain" else paired_ratio(own, rates["plain"])]
+        for name, own in rates.items()
+    ]
+    return table("model | images/s | times plain", rows)
+
+
 def recording() -> str:
     figures = stored("recording")
     seconds, ratios = figures["step_seconds"], [ratio for some in figures["over_stopwatch"].values() for ratio in some]
@@ -279,6 +288,7 @@ TABLES: dict[str, Callable[[], str]] = {
     },
     "turns": turns,
     "recording": recording,
+    "own_loop": own_loop,
     "stopping": stopping,
     "example": example,
     "wide_resnet": lambda: against("wide_resnet", "baseline"),

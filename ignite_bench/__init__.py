@@ -1,6 +1,6 @@
 """Benchmarks the training of image classifiers, or of any workload. Importing it does not import torch."""
 
-from ignite_bench.api import attach, compare, record, report, run, sweep
+from ignite_bench.api import attach, compare, optimize, record, report, run, sweep
 from ignite_bench.common.errors import (
     BenchError,
     CheckpointError,
@@ -34,6 +34,7 @@ __all__ = [
     "attach",
     "compare",
     "load",
+    "optimize",
     "record",
     "report",
     "run",

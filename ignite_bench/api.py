@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ignite_bench.common.display import Displayable
 from ignite_bench.common.errors import Interrupted, explaining_the_file_limit
@@ -19,10 +19,13 @@ from ignite_bench.results.result import RunResult
 
 if TYPE_CHECKING:
     from ignite.engine import Engine
+    from torch import nn
 
     from ignite_bench.runner.loop_recorder import LoopRecorder
     from ignite_bench.runner.recorder import Recorder
     from ignite_bench.runner.watching import Watch
+
+Model = TypeVar("Model", bound="nn.Module")
 
 Displayable._views = notebook
 
@@ -104,6 +107,18 @@ def record(
     from ignite_bench.runner.loop_recorder import LoopRecorder
 
     return LoopRecorder(loader, _watch(device, model, precision, warmup_steps, batch_size, unit, tags))
+
+
+def optimize(model: Model, *, undo: bool = False) -> Model:
+    """Give a model the speed-ups that a run would give it, in place, for your own loop.
+
+    Convolutions store their channels innermost, and on a CPU most become matrix products. The function, the parameter
+    objects and the `state_dict` stay the same. Call it before wrapping the model in DDP or torch.compile.
+    """
+    from ignite_bench.training.optimizing import optimize_model
+
+    optimize_model(model, undo)
+    return model
 
 
 def _watch(

@@ -36,12 +36,14 @@ def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[s
     rows: dict[str, list[int]] = {}
     baseline = baseline_of(sides)
     has_tf32_side = any(side.settings["precision"] == "tf32" and side.speeds for side in sides)
+    has_plain_side = any(side.speeds and not side.settings["lower_convs"] for side in sides)
     for number, side in enumerate(sides, 1):
         found = [*_unfinished(side, sides)]
         if side.speeds:
             found += [*_unlike(side, baseline), *_unsteady(side), *_not_repeats(side)]
             found += [*_stalls(side), *_unpaired(side, baseline)]
             found += _emulated(side) + _sharing(side, side in scaling)
+            found += [] if has_plain_side else _depends_on_lowering(side, baseline)
             found += [] if has_tf32_side else _flatters_amp(side, baseline)
         for run in side.runs:
             said = [each["text"] for each in run.notices or [] if each["code"] in SAID_FOR_THE_SIDE]
@@ -135,6 +137,15 @@ def _emulated(side: Side) -> list[str]:
 def _sharing(side: Side, scales: bool) -> list[str]:
     text = "The ranks share one machine's cores, so efficiency shows the cost of splitting them, not of more devices."
     return [text] * (scales and shares_cores(side))
+
+
+def _depends_on_lowering(side: Side, baseline: Side) -> list[str]:
+    text = (
+        "Our lowered convolutions help the precisions unequally, so a plain loop would gain another amount. "
+        "Add --stock to measure that, or give your loop the same with ignite_bench.optimize(model)."
+    )
+    differs = side.settings["precision"] != baseline.settings["precision"]
+    return [text] * (differs and not (side.is_emulated or baseline.is_emulated))
 
 
 def _flatters_amp(side: Side, baseline: Side) -> list[str]:

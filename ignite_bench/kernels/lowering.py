@@ -6,6 +6,7 @@ only padding. A channels-last tensor already is a matrix with a row per pixel, s
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import is_tracing
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -23,17 +24,27 @@ class LoweredConv2d(nn.Conv2d):
         return lowered_conv2d(input, self.weight, self.bias, self.stride, self.padding)  # type: ignore[arg-type]
 
 
-def lower_convolutions(model: nn.Module) -> None:
+class LoweredOnCpuConv2d(LoweredConv2d):
+    """For a model that leaves our hands, and may be moved to a GPU, exported or transformed by torch.func."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_captured = not isinstance(input, Tensor) or is_tracing() or torch.compiler.is_exporting()
+        if is_captured or torch._C._are_functorch_transforms_active() or not (input.is_cpu and torch.is_grad_enabled()):
+            return nn.Conv2d.forward(self, input)
+        return super().forward(input)
+
+
+def lower_convolutions(model: nn.Module, lowered: type[nn.Conv2d] = LoweredConv2d) -> None:
     """Change the class in place, which keeps parameters, hooks and `state_dict` keys."""
     for module in model.modules():
         if type(module) is nn.Conv2d and _is_plain(module):
-            module.__class__ = LoweredConv2d
+            module.__class__ = lowered
 
 
 def restore_convolutions(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is LoweredConv2d:
-            module.__class__ = nn.Conv2d  # type: ignore[assignment]
+        if type(module) in (LoweredConv2d, LoweredOnCpuConv2d):
+            module.__class__ = nn.Conv2d
 
 
 def _is_plain(conv: nn.Conv2d) -> bool:

@@ -131,7 +131,7 @@ class SpeedOptions(Generic[Open]):
     fused_optimizer: bool | Open = option(Switch(), T.SPEED_UP | T.BUILDS_OPTIMIZER)
     """Update all weights in one kernel. Default: on."""
     lower_convs: bool | Open = option(Switch(), T.SPEED_UP | T.FOLLOWS_PRECISION)
-    """Compute most 1x1 and 3x3 convolutions as matrix products. Default: on for a CPU, off on CUDA."""
+    """Compute most 1x1 and 3x3 convolutions as matrix products. Default: on for training on a CPU."""
     retain_heap: bool | Open = option(Switch(), T.SPEED_UP | T.FOLLOWS_MACHINE | T.FREE_BY_RANK)
     """Keep freed memory for the next step, to save page faults. Default: on for a CPU with glibc."""
     cudnn_benchmark: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_GPU)

@@ -17,7 +17,8 @@ def with_model_defaults(
     elif not config.inference:
         config = config.with_defaults(config.optimizer_defaults())
     is_tuned = has_convolutions and not config.stock
-    can_lower = device.type == "cpu" and config.precision != "apex-o1"
+    # Lowering gains most on the weights' gradients, and can slow a forward pass alone.
+    can_lower = device.type == "cpu" and config.precision != "apex-o1" and not config.inference
     return config.with_defaults({"channels_last": is_tuned, "lower_convs": is_tuned and can_lower})
 
 

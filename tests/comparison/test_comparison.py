@@ -116,11 +116,21 @@ def test_an_unfair_comparison_gets_its_one_warning(new, warning):
 
 def test_amp_against_fp32_alone_is_called_flattering_only_on_a_gpu_with_tf32():
     def warnings(environment, *precisions):
-        return compare(*(repeats(100, 101, precision=name, environment=environment) for name in precisions)).warnings
+        return compare(
+            *(repeats(100, 101, precision=name, environment=environment, lower_convs=False) for name in precisions)
+        ).warnings
 
     assert "flatters AMP" in warnings(A100, "fp32", "amp-fp16")[0]
     assert warnings(A100, "fp32", "tf32", "amp-fp16") == []
     assert warnings({"devices": [{"name": "V100", "capability": "7.0"}]}, "fp32", "amp-fp16") == []
+
+
+def test_a_gain_from_amp_that_was_measured_only_with_lowering_says_so():
+    lowered, plain = (
+        [repeats(100, 101, precision=name, lower_convs=on) for name in ("fp32", "amp-bf16")] for on in (True, False)
+    )
+    assert "a plain loop would gain another amount" in compare(*lowered).warnings[0]
+    assert compare(*plain).warnings == compare(*lowered, *plain).warnings == []
 
 
 def test_neither_a_diverged_nor_an_emulated_run_can_be_the_fastest():

@@ -15,7 +15,7 @@ def test_it_runs_the_forward_pass_alone_in_evaluation_mode_even_at_batch_1(run, 
     model.register_forward_hook(lambda own, _, output: calls.append((own.training, output.requires_grad)))
     job = {"model": model, "batch_size": 1, "max_epochs": 2, "phases": True, "evaluate": "epoch", "log_every": 20}
     result = run(inference=True, quiet=False, output="r.json", **job)
-    assert set(calls) == {(False, False)}
+    assert (set(calls), result.config["lower_convs"]) == ({(False, False)}, False)
     assert result.epochs[0]["test"] == result.epochs[1]["test"]
     assert (result.step_losses, list(result.phases), result.status) == ([], ["data", "forward"], "completed")
     assert result.arithmetic["flops_per_sample"] == 2 * 3072 * 10

@@ -1,5 +1,6 @@
 """Putting together what the folders, the tables and the files' names say. Two readings are refused."""
 
+import gc
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -35,7 +36,13 @@ BY_FOLDERS, BY_NAMES = "the folders' names", "the files' names"
 
 
 def read_folders(root: Path, reading: Reading) -> Dataset:
-    return _Reader(root, reading).read()
+    collects = gc.isenabled()
+    gc.disable()  # it would scan a large table's rows again and again
+    try:
+        return _Reader(root, reading).read()
+    finally:
+        if collects:
+            gc.enable()
 
 
 class _Reader:
