@@ -78,6 +78,8 @@ def train(
         checkpoints = cleanup.enter_context(closing(Checkpoints(settings, result)))
         recording = cleanup.enter_context(closing(Recording(result, file, share.device, settings)))
         feed = cleanup.enter_context(closing(workload.open_feed(settings, share.device, idist.get_rank())))
+        if turns and settings.backend:  # the learner may take a trial step, which must not run beside another side's
+            turns.wait(BEFORE_WARM_UP)
         learner = build_learner(model, workload.objective(settings), settings, share.device, feed)
         cleanup.callback(learner.close)
         recording.begin(learner, feed)
