@@ -30,9 +30,10 @@ class _Pointwise(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         pixels, weight = ctx.saved_tensors
         gradient = gradient.contiguous()
+        weight_gradient = gradient.flatten(0, 2).T @ pixels.flatten(0, 2)
         if torch.is_grad_enabled():  # create_graph=True
-            return gradient @ weight, gradient.flatten(0, 2).T @ pixels.flatten(0, 2)
-        return _convolve_as_one_image(gradient, weight.T.contiguous()), gradient.flatten(0, 2).T @ pixels.flatten(0, 2)
+            return gradient @ weight, weight_gradient
+        return _convolve_as_one_image(gradient, weight.T.contiguous()), weight_gradient
 
 
 def _convolve_as_one_image(pixels: Tensor, weight: Tensor) -> Tensor:

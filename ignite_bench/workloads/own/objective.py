@@ -19,7 +19,7 @@ from ignite_bench.workloads.workload import Forward, Outputs
 
 @dataclass
 class Counted:
-    """No precision looks into it, so targets keep their type."""
+    """A batch with the units that were counted while it was on the CPU."""
 
     batch: Any
     units: int
@@ -27,6 +27,8 @@ class Counted:
 
 @dataclass
 class _Call:
+    """No precision looks into it, so targets keep their type."""
+
     function: Callable[[Any, Any], Any]
     batch: Any
 

@@ -20,7 +20,7 @@ from ignite_bench.common.text import few
 from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
-from ignite_bench.workloads.vision.datasets.names import split_of
+from ignite_bench.workloads.vision.datasets.names import first_split
 from ignite_bench.workloads.vision.datasets.reading import Reading
 from ignite_bench.workloads.vision.datasets.small_images import MOST_BYTES
 
@@ -63,8 +63,8 @@ def _read(place: Path, arrays: list[Array], reading: Reading) -> Dataset:
         return [array.key, array.path.name, array.path.parent.name]
 
     # A list of indices called train_idx makes no split.
-    with_images = {next(filter(None, map(split_of, names(array))), None) for array in filter(_holds_images, arrays)}
-    unused = [array for array in arrays if next(filter(None, map(split_of, names(array))), None) not in with_images]
+    with_images = {first_split(names(array)) for array in filter(_holds_images, arrays)}
+    unused = [array for array in arrays if first_split(names(array)) not in with_images]
     splits = by_split((names(array), array) for array in arrays if array not in unused)
     pairs = {split: _pair(place, some, reading) for split, some in splits.items()}
     if sum(3 * _samples_and_pixels(images.shape) for images, _ in pairs.values()) > MOST_BYTES:

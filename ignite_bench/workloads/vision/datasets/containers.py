@@ -15,7 +15,14 @@ from ignite_bench.results.notices import notice
 from ignite_bench.workloads.vision.datasets.classes import Classes
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit, Member, PixelSplit, numbered
 from ignite_bench.workloads.vision.datasets.listing import entries, subfolders
-from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING, missing_labels, one_split, split_of
+from ignite_bench.workloads.vision.datasets.names import (
+    HELD_OUT,
+    TRAINING,
+    first_split,
+    missing_labels,
+    one_split,
+    split_of,
+)
 
 T = TypeVar("T")
 
@@ -38,7 +45,7 @@ def by_split(named: Iterable[tuple[Sequence[str], T]]) -> dict[str, list[T]]:
     """Each thing goes by the first of its names that gives a split. If none has one, all are for training."""
     splits: dict[str | None, list[T]] = defaultdict(list)
     for names, thing in named:
-        splits[next(filter(None, map(split_of, names)), None)].append(thing)
+        splits[first_split(names)].append(thing)
     training = next((split for split in (*TRAINING, None) if split in splits), None)
     held_out = {split: splits[split] for split in HELD_OUT if split in splits}
     return ({"train": splits[training]} if training in splits else {}) | held_out

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from pathlib import Path
 
@@ -56,6 +56,10 @@ def split_of(name: str) -> str | None:
     found = words(name.replace("t10k", "test"))
     splits = frozenset(split for split, form in SPLIT_WORDS.items() if any(re.fullmatch(form, w) for w in found))
     return next(iter(splits)) if len(splits) == 1 else MIXED_SPLITS.get(splits)
+
+
+def first_split(names: Iterable[str]) -> str | None:
+    return next(filter(None, map(split_of, names)), None)
 
 
 def beside_split(name: str) -> list[str]:

@@ -14,7 +14,7 @@ from ignite_bench.workloads.vision.datasets.folders.listings import Index, Listi
 from ignite_bench.workloads.vision.datasets.folders.tables import Rows, read_rows
 from ignite_bench.workloads.vision.datasets.folders.tree import TABLE_ENDINGS, Tree
 from ignite_bench.workloads.vision.datasets.listing import entries
-from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, letters, split_of
+from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, first_split, letters
 from ignite_bench.workloads.vision.datasets.reading import Reading
 
 FOLDER_CHOICES = ("folders", "subfolders")
@@ -37,7 +37,7 @@ class Catalogue:
 
     def split_of(self, path: Path) -> str | None:
         names = path.relative_to(self._root).parts if path.is_relative_to(self._root) else [path.name]
-        return next(filter(None, map(split_of, reversed(names))), None)
+        return first_split(reversed(names))
 
     def listings(self, files: list[str], splits: Collection[str | None] | None, titled: bool = False) -> list[Listing]:
         """Of the tables that belong to one of `splits`. With `titled`, only those that are said to hold labels."""

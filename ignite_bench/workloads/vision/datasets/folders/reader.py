@@ -60,15 +60,14 @@ class _Reader:
         listings = self._pool_listings(pool, held_out)
         named = [listing for listing in listings if listing.path in self._tables.named]
         listed = None if held_out else split_by_lists(named, pool) or split_by_lists(listings, pool)
-        train_files = [file for file in pool if file in listed.train] if listed else pool
         training = (
             [each.only([file in listed.train for file in each.files]) for each in listings] if listed else listings
         )
 
         labels = self._training_labels([listing for listing in training if listing.files], pool)
-        train = (
-            {file: labels.by_file[file] for file in train_files if file in labels.by_file} if listed else labels.by_file
-        )
+        train = labels.by_file
+        if listed:
+            train = {file: name for file, name in train.items() if file in listed.train}
         if len(classes := Classes(train.values())) < 2:
             raise DataError(f"By {labels.source}, {tree.root} has fewer than two classes. Give the whole dataset.")
         test_files = sorted(listed.held_out) if listed else self._files(self._splits[held_out]) if held_out else []

@@ -38,7 +38,7 @@ def is_titled_split(column: Column) -> bool:
 
 def rows_of(listing: Listing, splits: Sequence[str]) -> Listing:
     """All of them, unless a column gives their split."""
-    by_row = next(filter(None, map(splits_in, listing.columns)), None)
+    by_row = _splits_by_row(listing)
     return listing.only([split in splits for split in by_row]) if by_row else listing
 
 
@@ -62,8 +62,12 @@ def split_by_lists(listings: Sequence[Listing], files: Sequence[str]) -> Listed 
     return Listed(train, test, held_out, " and ".join(sources))
 
 
+def _splits_by_row(listing: Listing) -> list[str | None] | None:
+    return next(filter(None, map(splits_in, listing.columns)), None)
+
+
 def _lists_in(listing: Listing) -> Iterator[tuple[str, set[str]]]:
-    by_row = next(filter(None, map(splits_in, listing.columns)), None) or [listing.split] * len(listing.files)
+    by_row = _splits_by_row(listing) or [listing.split] * len(listing.files)
     for split in filter(None, dict.fromkeys(by_row)):
         members = {file for file, own in zip(listing.files, by_row, strict=True) if own == split}
         if AMBIGUOUS in members:
