@@ -11,6 +11,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Timer
 
 from ignite_bench.handlers.clock import clock_for
+from ignite_bench.handlers.ranks import barrier, from_all_ranks
 
 
 class DeviceTimer(Timer):
@@ -62,6 +63,21 @@ class DeviceTimer(Timer):
     def _finish_step(self, seconds: float) -> None:
         self.step_seconds.append(self._unfinished_step + seconds)
         self._unfinished_step = 0.0
+
+
+@dataclass
+class Timing:
+    seconds: float = 0.0
+
+
+@contextmanager
+def timed_on_all_ranks(device: torch.device) -> Iterator[Timing]:
+    """Afterwards, the answer holds the slowest rank's time."""
+    barrier()
+    timing, stopwatch = Timing(), DeviceTimer(device)
+    yield timing
+    stopwatch.pause()
+    timing.seconds = max(from_all_ranks(stopwatch.value()))
 
 
 @dataclass(frozen=True)

@@ -97,8 +97,8 @@ class OptimizerOptions(Generic[Open]):
     """SGD's momentum."""
     weight_decay: float | Open = option(Number(), T.BUILDS_OPTIMIZER)
     """The weight decay; 0.01 for adamw."""
-    lr_schedule: str | Open = option(Choice(("constant", "linear", "cosine")))
-    """How the rate falls to 0 over the run, step by step."""
+    lr_schedule: str | Open = option(Choice(("constant", "linear", "cosine", "triangle")))
+    """How the rate falls over the run, step by step; triangle first rises."""
     lr_warmup_epochs: float | Open = option(Number())
     """Epochs over which the rate first rises to --lr."""
 

@@ -1,11 +1,13 @@
 """Recipes: named sets of defaults, each following a published benchmark."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 Channels = tuple[float, float, float]
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CIFAR10_MEAN = (0.4914, 0.4822, 0.4465)
 PHOTO_SIDE = 224
 
 
@@ -16,7 +18,8 @@ class Preprocessing:
     mean: Channels = IMAGENET_MEAN
     std: Channels = IMAGENET_STD
     padding: int = 0
-    symmetric_padding: bool = False  # else zeros
+    padding_mode: Literal["constant", "symmetric", "reflect"] = "constant"  # torchvision's names
+    alternates_flips: bool = False  # else each epoch draws them anew
     erase_probability: float = 0.0
     photo_crops: bool = False  # random resized crops instead, which photographs get under any recipe
     channels: int = 3  # those after the third are zeros
@@ -31,6 +34,9 @@ class Recipe:
     fixed_batch_steps: int | None = None  # if set, an epoch repeats one batch of noise this often
     decays_only_weights: bool = False  # not batch norm or biases
     xavier_initialisation: bool = False
+    nesterov: bool = False
+    loss_scale: float | None = None  # in place of a dynamic one
+    is_airbench: bool = False  # see workloads/vision/airbench/
 
 
 DEFAULT_RECIPE = "cifar100"
@@ -46,6 +52,29 @@ _SHARED = {
     "phases": False,
 }
 _RESNET50 = _SHARED | {"model": "resnet50", "image_size": PHOTO_SIDE, "momentum": 0.9}
+# airbench sums the loss over its batch of 1,024. These are its rate, decay and fp16 gradients for the mean.
+_AIRBENCH = Recipe(
+    defaults=_SHARED
+    | {
+        "model": "airbench93",
+        "image_size": 32,
+        "global_batch_size": 1024,
+        "max_epochs": 11,
+        "evaluate": "end",
+        "lr": 1.5,
+        "momentum": 0.85,
+        "weight_decay": 0.0153 / 11.5,
+        "lr_schedule": "triangle",
+        "precision": "amp",
+    },
+    num_classes=10,
+    preprocessing=Preprocessing(
+        mean=CIFAR10_MEAN, std=(0.2470, 0.2435, 0.2616), padding=2, padding_mode="reflect", alternates_flips=True
+    ),
+    nesterov=True,
+    loss_scale=1024.0,
+    is_airbench=True,
+)
 
 RECIPES = {
     "cifar100": Recipe(
@@ -75,7 +104,7 @@ RECIPES = {
         | {"batch_size": 32, "max_epochs": 5, "evaluate": "epoch", "lr": 0.005, "weight_decay": 1e-5},
         num_classes=10,
         preprocessing=Preprocessing(
-            mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010), padding=4, symmetric_padding=True
+            mean=CIFAR10_MEAN, std=(0.2023, 0.1994, 0.2010), padding=4, padding_mode="symmetric"
         ),
     ),
     "imagenet-resnet50": Recipe(
@@ -97,4 +126,6 @@ RECIPES = {
         decays_only_weights=True,
         xavier_initialisation=True,
     ),
+    "cifar10-fast": _AIRBENCH,
+    "cifar10-fast-94": replace(_AIRBENCH, defaults={**_AIRBENCH.defaults, "model": "airbench94", "max_epochs": 10}),
 }

@@ -128,9 +128,16 @@ def _energy_rows(result: RunResult) -> Rows:
 
 def _learning_rows(result: RunResult) -> Rows:
     rows = [(split.capitalize(), _scores(scores, unit_of(result))) for split, scores in result.metrics.items()]
+    if total := result.summary.get("total_seconds"):
+        ends = result.set_up_seconds or 0, result.epochs[-1]["test_seconds"]
+        set_up, training, test = map(units.duration, (ends[0], total - sum(ends), ends[1]))
+        rows.append(("Total time", f"{units.duration(total)}: set-up {set_up}, training {training}, last test {test}"))
     if target := result.config.get("target_accuracy"):
         seconds, epochs = result.summary["seconds_to_accuracy"], result.summary["epochs_to_accuracy"]
-        took = f"reached after {units.duration(seconds)} of training, in epoch {epochs}" if seconds else "not reached"
+        counted_time = "of training" if result.set_up_seconds is None else "in all"
+        took = (
+            f"reached after {units.duration(seconds)} {counted_time}, in epoch {epochs}" if seconds else "not reached"
+        )
         rows.append(("Target", f"test accuracy {target:.2%}: {took}"))
     if scale := result.config["loss_scale"]:
         kind = scale if scale == "dynamic" else f"fixed at {scale:g}"
@@ -218,7 +225,7 @@ def _data_rows(result: RunResult) -> Rows:
 def _recipe_row(config: Figures) -> tuple[str, str]:
     rates = [f"{name} {config[name]:g}" for name in ("lr", "momentum", "weight_decay") if config[name] is not None]
     optimizer = f"{config['optimizer']} with {', '.join(rates)}" if rates else "the workload's optimizer"
-    optimizer += f", {config['lr_schedule']} decay" * (config["lr_schedule"] != "constant")
+    optimizer += f", {config['lr_schedule']} schedule" * (config["lr_schedule"] != "constant")
     parts = [config["recipe"], None if config.get("inference") else optimizer, f"seed {config['seed']}"]
     return "Recipe", "; ".join(filter(None, parts))
 

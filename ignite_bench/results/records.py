@@ -132,6 +132,7 @@ class Epoch(TypedDict, total=False):
     loss: Loss
     accuracy: Amount | None
     test: Scores | None
+    test_seconds: Amount
     latency_seconds: list[Amount]
     backlog_seconds: list[Amount]
     loader_wait_seconds: Amount
@@ -151,6 +152,7 @@ class Summary(TypedDict, total=False):
     model_flops_per_second: FlopRate | None
     mfu: Amount | None
     limited_by: str | None
+    total_seconds: Amount
     seconds_to_accuracy: Amount | None
     epochs_to_accuracy: Count | None
     sync_bytes_per_step: Amount

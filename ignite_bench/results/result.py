@@ -62,6 +62,7 @@ class RunResult(Displayable):
     arithmetic: Arithmetic | None = None
     emulated: bool
     warmup_seconds: Amount
+    set_up_seconds: Amount | None = None
     warnings: list[str]
     notices: list[Notice] | None = None
     summary: Summary

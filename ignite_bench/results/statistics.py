@@ -33,7 +33,9 @@ def summary_of(result: RunResult, full_epoch_samples: int | None) -> Summary:
     summary |= find_limit(result.epochs, config, result.arithmetic)
     summary["stalled_seconds"] = stalled_seconds(result.step_seconds, result.epochs, config.get("num_workers") or 0)
     if target := config.get("target_accuracy"):
-        summary |= time_to_accuracy(result.epochs, target)
+        summary |= time_to_accuracy(result.epochs, target, result.set_up_seconds)
+    if result.set_up_seconds is not None and result.epochs and "test_seconds" in result.epochs[-1]:
+        summary["total_seconds"] = _seconds_until(result.epochs, result.set_up_seconds)
     return summary
 
 
@@ -58,8 +60,13 @@ def reaches(epoch: Epoch, accuracy: float | None) -> bool:
     return accuracy is not None and ((epoch.get("test") or {}).get("accuracy") or 0) >= accuracy
 
 
-def time_to_accuracy(epochs: Sequence[Epoch], accuracy: float) -> Summary:
-    """Measured training time only, as evaluation is outside the clock."""
+def time_to_accuracy(epochs: Sequence[Epoch], accuracy: float, set_up_seconds: float | None = None) -> Summary:
     count = next((number for number, epoch in enumerate(epochs, 1) if reaches(epoch, accuracy)), None)
-    seconds = sum(epoch["seconds"] for epoch in epochs[:count]) if count else None
+    seconds = _seconds_until(epochs[:count], set_up_seconds) if count else None
     return {"seconds_to_accuracy": seconds, "epochs_to_accuracy": count}
+
+
+def _seconds_until(epochs: Sequence[Epoch], set_up_seconds: float | None) -> float:
+    """Measured training time. A recipe that times its set-up also counts the last evaluation."""
+    training = sum(epoch["seconds"] for epoch in epochs)
+    return training if set_up_seconds is None else set_up_seconds + training + epochs[-1].get("test_seconds", 0)

@@ -6,6 +6,7 @@ from ignite.engine import Events
 
 from ignite_bench.handlers.latency import Latencies
 from ignite_bench.handlers.ranks import barrier
+from ignite_bench.handlers.timers import timed_on_all_ranks
 from ignite_bench.options.config import Settings
 from ignite_bench.results.records import Scores
 from ignite_bench.results.statistics import reaches
@@ -32,7 +33,9 @@ class EpochLoop:
         self._learner, self._feed, self._settings = learner, feed, settings
         self._recording, self._checkpoints, self._turns = recording, checkpoints, turns
         self._result, self._progress, self._board = recording.result, recording.progress, recording.board
-        self._trainer = trainer = quiet_engine(learner.step)
+        step, steps = learner.step, settings.max_epochs * len(feed.train)
+        step = learner.averaging.after(step, steps, learner.phases) if learner.averaging else step
+        self._trainer = trainer = quiet_engine(step)
         self._windows, self._latencies = learner.windows(feed.waited_seconds), Latencies(learner.device)
         if settings.inference:
             self._latencies.attach(trainer)
@@ -68,6 +71,8 @@ class EpochLoop:
 
     def _before_epoch(self) -> None:
         self._feed.train.epoch = self._trainer.state.epoch
+        if not self._learner.is_compiled:  # which would compile again, on the clock
+            self._learner.objective.routine.skip_frozen_work(self._learner.model, self._trainer.state.epoch)
         self._recording.start_watching()
         # Ranks start together, or one's work off the clock would be on the clock of those who wait.
         barrier()
@@ -109,8 +114,9 @@ class EpochLoop:
         """Of the model after the latest epoch, which is evaluated only once."""
         epoch = self._result.epochs[-1]
         if (scores := epoch.get("test")) is None:
-            self._learner.sync.align()
-            scores = evaluate(self._learner, self._feed.evaluation("test"))
-            self._result.set_epoch(len(self._result.epochs), epoch | {"test": scores})
+            with timed_on_all_ranks(self._learner.device) as timing:
+                self._learner.sync.align()
+                scores = evaluate(self._learner, self._feed.evaluation("test"))
+            self._result.set_epoch(len(self._result.epochs), epoch | {"test": scores, "test_seconds": timing.seconds})
             self._board.log_test(scores, len(self._result.steps))
         return scores

@@ -15,7 +15,7 @@ from ignite_bench.common.text import printable
 from ignite_bench.handlers.progress import Progress
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.handlers.tensorboard import Board
-from ignite_bench.handlers.timers import DeviceTimer, EpochTimer
+from ignite_bench.handlers.timers import DeviceTimer, EpochTimer, timed_on_all_ranks
 from ignite_bench.machine.environment import describe_rank
 from ignite_bench.options.callables import is_from_python
 from ignite_bench.options.config import Settings
@@ -88,6 +88,14 @@ class Recording:
         yield
         stopwatch.pause()
         self._warmup_seconds = stopwatch.value()
+
+    def time_set_up(self) -> None:
+        """Warm-up has done it once, so that loading the libraries is not timed. A resumed run keeps its first time."""
+        routine = self._learner.objective.routine
+        if routine.is_timed_whole and self.result.known.set_up_seconds is None:
+            with timed_on_all_ranks(self._device) as timing:
+                routine.set_up(self._learner.model, self._feed)
+            self.result.update(set_up_seconds=timing.seconds)
 
     def note_arithmetic(self) -> None:
         if self.result.known.arithmetic is None:  # a resumed run keeps the peak of the machine that it began on

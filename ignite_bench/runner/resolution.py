@@ -1,8 +1,9 @@
 """Filling in the options that the user left open, and refusing those that this device or data cannot honour."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -41,9 +42,11 @@ def resolve(
 
 def resolve_batch(config: RunConfig, world_size: int) -> RunConfig:
     total, batches = config.global_batch_size, world_size * config.accumulate
+    defaults: Mapping[str, Any] = OWN_WORKLOAD_DEFAULTS if config.workload else config.chosen_recipe.defaults
+    if total is None and config.batch_size is None:
+        total = defaults.get("global_batch_size")
     if total is None:
-        defaults = OWN_WORKLOAD_DEFAULTS if config.workload else config.chosen_recipe.defaults
-        config = config.with_defaults({"batch_size": defaults["batch_size"]})
+        config = config.with_defaults({"batch_size": defaults.get("batch_size")})
         return replace(config, global_batch_size=batches * (config.batch_size or 0))
     ranks = f"{world_size} ranks" + f" with --accumulate {config.accumulate}" * (config.accumulate > 1)
     if total % batches:
@@ -55,7 +58,7 @@ def resolve_batch(config: RunConfig, world_size: int) -> RunConfig:
         raise ConfigError(
             f"--batch_size {config.batch_size} on {ranks} is not --global_batch_size {total}. Give only one."
         )
-    return replace(config, batch_size=total // batches)
+    return replace(config, batch_size=total // batches, global_batch_size=total)
 
 
 def resolve_for_device(config: RunConfig, device: torch.device, world_size: int = 1) -> RunConfig:
@@ -138,10 +141,11 @@ def _resolve_precision(config: RunConfig, device: torch.device) -> RunConfig:
         raise ConfigError(f"--loss_scale applies to amp-fp16, amp-o2 and Apex, not to {name}. Leave it out.")
     if config.keep_batchnorm_fp32 is not None and not spec.casts_model:
         raise ConfigError(f"--keep_batchnorm_fp32 applies to a half-precision model, not to {name}. Leave it out.")
+    scale = (spec.loss_scale == "dynamic" and config.chosen_recipe.loss_scale) or spec.loss_scale
     return replace(config, precision=name).with_defaults(
         {
             "emulate": bool(spec.half_type and not spec.counterpart and not has_half_hardware(device, spec.half_type)),
-            "loss_scale": None if config.inference else spec.loss_scale,
+            "loss_scale": None if config.inference else scale,
             "keep_batchnorm_fp32": spec.master_weights if spec.casts_model else None,
         }
     )

@@ -88,8 +88,10 @@ def train(
             turns.wait(BEFORE_WARM_UP)
         if is_warmed_up := settings.warmup_steps > 0 or settings.cuda_graph:
             with recording.timing_warm_up():
+                learner.objective.routine.set_up(learner.model, feed)
                 recording.note_arithmetic()
                 warm_up(learner, feed.train, settings.warmup_steps)
+        recording.time_set_up()
         can_work_alone = share.ranks > 1 and settings.warmup_steps > 0 and not (settings.sync_bn or settings.inference)
         recording.note_start(time_solo_steps(learner, feed.train) if can_work_alone else None)
         checkpoints.restore(learner, feed)

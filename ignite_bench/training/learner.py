@@ -14,6 +14,7 @@ from ignite_bench.machine.torch_state import seed_generators
 from ignite_bench.options.config import Settings
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
+from ignite_bench.training.averaging import Averaging
 from ignite_bench.training.graphed_step import GraphedStep
 from ignite_bench.training.optimizers import build_optimizer
 from ignite_bench.training.precision.apex import ApexPrecision
@@ -24,6 +25,7 @@ from ignite_bench.training.sync.base import Buckets, Sync
 from ignite_bench.training.sync.strategies import STRATEGIES
 from ignite_bench.training.unused_parameters import unused_parameters
 from ignite_bench.workloads.batching import units_in
+from ignite_bench.workloads.routine import Pace
 from ignite_bench.workloads.workload import Batch, Feed, Objective
 
 
@@ -39,6 +41,7 @@ class Learner:
     step: TrainStep
     is_compiled: bool
     notices: tuple[Notice, ...]
+    averaging: Averaging | None = None
 
     def count(self, step: Batch) -> int:
         return units_in(self.objective, step)
@@ -63,7 +66,10 @@ def build_learner(
     if settings.inference:
         model.requires_grad_(False)  # so that no master weights take memory
     precision = (ApexPrecision if settings.uses_apex_amp else Precision)(model, settings, device, settings.cuda_graph)
-    optimizer = build_optimizer(precision.weights, settings, objective.optimizer)
+    routine = objective.routine
+    paces = routine.paces(model)
+    in_order = [paces.get(parameter, Pace()) for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = build_optimizer(precision.weights, settings, objective.optimizer, in_order if paces else ())
     precision.adopt(optimizer)
     unused = []
     if feed and settings.sync not in (None, "partial") and not objective.uses_every_parameter:
@@ -82,4 +88,6 @@ def build_learner(
     if settings.cuda_graph:
         step = GraphedStep(step, feed.prepare if feed else lambda inputs: inputs, optimizer, sync)
     notices = (*precision.notices, *[notice("unused_parameters", count=len(unused), names=few(unused))] * bool(unused))
-    return Learner(device, model, objective, optimizer, precision, sync, phases, step, bool(settings.compile), notices)
+    every, is_compiled = None if settings.inference else routine.averages_every, bool(settings.compile)
+    averaging = Averaging(model, precision, every, routine.averaging_decay) if every else None
+    return Learner(device, model, objective, optimizer, precision, sync, phases, step, is_compiled, notices, averaging)

@@ -12,6 +12,7 @@ from ignite_bench.kernels.strides import in_memory_order
 from ignite_bench.machine.apex_install import import_from_apex
 from ignite_bench.options.config import Settings
 from ignite_bench.options.declarations import OptimizerSettings
+from ignite_bench.workloads.routine import Pace
 
 Groups = list[dict[str, Any]]
 
@@ -19,12 +20,17 @@ SGD_SETTINGS = ("lr", "momentum", "weight_decay", "dampening", "nesterov", "maxi
 
 
 def build_optimizer(
-    weights: Sequence[Tensor], settings: Settings, own: Callable[[list[Tensor]], torch.optim.Optimizer] | None
+    weights: Sequence[Tensor],
+    settings: Settings,
+    own: Callable[[list[Tensor]], torch.optim.Optimizer] | None,
+    paces: Sequence[Pace] = (),
 ) -> torch.optim.Optimizer:
+    """`paces` has one for each weight, or none."""
     if settings.inference:
         return torch.optim.SGD([{"params": []}])
     if own is None:
         groups = weight_groups(weights, settings.chosen_recipe.decays_only_weights)
+        groups = _paced_groups(weights, paces, settings) or groups
         return OPTIMIZERS[settings.optimizer](groups, settings, settings.fused_optimizer)
     optimizer, known = own(list(weights)), set(weights)
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -53,7 +59,21 @@ def weight_groups(weights: Sequence[Tensor], decays_only_weights: bool = False) 
     return [group for group in groups if group["params"]]
 
 
-def _sgd(groups: Groups, settings: OptimizerSettings, fused: bool) -> torch.optim.Optimizer:
+def _paced_groups(weights: Sequence[Tensor], paces: Sequence[Pace], settings: OptimizerSettings) -> Groups:
+    """A schedule reads `initial_lr` and `epochs`."""
+    return [
+        {
+            "params": [weight for weight, own in zip(weights, paces, strict=True) if own == pace],
+            **dict.fromkeys(("lr", "initial_lr"), settings.lr * pace.rate_factor),
+            "weight_decay": settings.weight_decay / pace.rate_factor,
+            "epochs": pace.epochs,
+        }
+        for pace in dict.fromkeys([Pace(), *paces])
+        if pace in paces
+    ]
+
+
+def _sgd(groups: Groups, settings: Settings, fused: bool) -> torch.optim.Optimizer:
     if not fused:
         return torch.optim.SGD(groups, **_sgd_arguments(settings))
     weights = [weight for group in groups for weight in group["params"]]
@@ -66,7 +86,7 @@ def _sgd(groups: Groups, settings: OptimizerSettings, fused: bool) -> torch.opti
     return optimizer
 
 
-def _adamw(groups: Groups, settings: OptimizerSettings, fused: bool) -> torch.optim.Optimizer:
+def _adamw(groups: Groups, settings: Settings, fused: bool) -> torch.optim.Optimizer:
     # fused=False would also turn off the foreach kernels, which plain PyTorch uses on CUDA.
     optimizer = torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=fused or None)
     # AdamW would make these in its first step: on the clock, since warm-up is undone, and unknown to a CUDA graph.
@@ -79,13 +99,19 @@ def _adamw(groups: Groups, settings: OptimizerSettings, fused: bool) -> torch.op
     return optimizer
 
 
-def _apex_sgd(groups: Groups, settings: OptimizerSettings, fused: bool) -> torch.optim.Optimizer:
+def _apex_sgd(groups: Groups, settings: Settings, fused: bool) -> torch.optim.Optimizer:
     optimizer: torch.optim.Optimizer = import_from_apex("optimizers").FusedSGD(groups, **_sgd_arguments(settings))
     return optimizer
 
 
-def _sgd_arguments(settings: OptimizerSettings) -> dict[str, Any]:
-    return {"lr": settings.lr, "momentum": settings.momentum, "weight_decay": settings.weight_decay}
+def _sgd_arguments(settings: Settings) -> dict[str, Any]:
+    nesterov = settings.chosen_recipe.nesterov and bool(settings.momentum)
+    return {
+        "lr": settings.lr,
+        "momentum": settings.momentum,
+        "weight_decay": settings.weight_decay,
+        "nesterov": nesterov,
+    }
 
 
 OPTIMIZERS = {"sgd": _sgd, "adamw": _adamw, "apex_sgd": _apex_sgd}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import ParamScheduler
@@ -14,6 +15,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1,
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "triangle": lambda done: float(np.interp(done, (0, 0.23, 1), (0.2, 1, 0.07))),
 }
 
 
@@ -26,13 +28,16 @@ class Schedule(ParamScheduler):
         self._decay = SCHEDULES[settings.lr_schedule]
         self._rising_steps = round(settings.lr_warmup_epochs * epoch_steps)
         self._falling_steps = epochs * epoch_steps - self._rising_steps
+        self._trained_steps = (optimizer.param_groups[group].get("epochs") or math.inf) * epoch_steps
 
     def attach_to(self, trainer: Engine) -> None:
         self.event_index = trainer.state.iteration  # of a resumed run
-        if self._rising_steps or self._decay is not SCHEDULES["constant"]:
+        if self._rising_steps or self._decay is not SCHEDULES["constant"] or self._trained_steps < math.inf:
             trainer.add_event_handler(Events.ITERATION_STARTED, self)
 
     def get_param(self) -> float:
+        if self.event_index >= self._trained_steps:
+            return 0.0
         if self.event_index < self._rising_steps:
             return self._peak * (self.event_index + 1) / self._rising_steps
         return self._peak * self._decay((self.event_index - self._rising_steps) / self._falling_steps)

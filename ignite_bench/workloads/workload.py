@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ignite_bench.machine.cores import RankShare
 from ignite_bench.options.config import RunConfig, Settings
 from ignite_bench.results.records import DatasetFacts, Notice
+from ignite_bench.workloads.routine import Routine
 
 Batch = Any  # whatever the workload's own functions take
 Inputs = tuple[Tensor, ...]  # what a CUDA graph needs a feed to give: tensors that each have a row per sample
@@ -46,6 +47,9 @@ class Objective(Protocol):
     @property
     def uses_every_parameter(self) -> bool:
         """False if that is not known."""
+
+    @property
+    def routine(self) -> Routine: ...
 
 
 class Batches(Protocol):

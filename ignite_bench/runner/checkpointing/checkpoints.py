@@ -58,7 +58,7 @@ class Checkpoints:
             "phases": learner.phases,
             "loaders": feed,
             "random": RandomState(learner.device),
-        }
+        } | ({"averaging": learner.averaging} if learner.averaging else {})
         if self._folder:  # only now, so that a run that is refused removes nothing
             self._folder.keep_only(self._saved_epoch)
             self._folder.remove_unfinished_files()

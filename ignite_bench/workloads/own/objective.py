@@ -14,6 +14,7 @@ from ignite_bench.common.errors import ConfigError
 from ignite_bench.handlers.metrics import WeightedMean, leaf_metrics
 from ignite_bench.workloads.outputs import heads_of
 from ignite_bench.workloads.own.definition import Workload
+from ignite_bench.workloads.routine import Routine
 from ignite_bench.workloads.workload import Forward, Outputs
 
 
@@ -56,6 +57,7 @@ def _cast_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 class OwnObjective:
+    routine = Routine()
     hits = None
     uses_every_parameter = False
 

@@ -14,7 +14,7 @@ from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
 from ignite_bench.workloads.outputs import auxiliary_weight, heads_of
 from ignite_bench.workloads.vision.adapting import initialise_with_xavier, widen_input
-from ignite_bench.workloads.vision.factories import WITH_AUXILIARY_HEADS, find_factory, is_torchvisions
+from ignite_bench.workloads.vision.factories import WITH_AUXILIARY_HEADS, find_factory, is_built_in
 
 
 def build_classifier(settings: Settings) -> tuple[nn.Module, list[Notice]]:
@@ -65,7 +65,7 @@ def try_classifier(model: nn.Module, settings: Settings) -> object:
 
 def _unbuilt(settings: Settings, error: Exception) -> ConfigError:
     cause, remedy = f"{type(error).__name__}: {first_line(error)}", "--debug shows where."
-    if is_torchvisions(settings.model) or "allocate memory" in cause:
+    if is_built_in(settings.model) or "allocate memory" in cause:
         return _misfit(settings, error)
     if isinstance(error, TypeError) and "argument" in cause:
         remedy = "Only num_classes is passed, so give a function that fills in the rest."
@@ -79,7 +79,7 @@ def _misfit(settings: Settings, error: Exception) -> ConfigError:
         cause, remedy = "batch norm would see one value per channel", "Use --batch_size 2 or more."
     elif "allocate memory" in cause:
         cause, remedy = "there is not enough memory", "Lower --image_size or --num_classes."
-    elif not is_torchvisions(settings.model):
+    elif not is_built_in(settings.model):
         remedy = "--debug shows where."
         if isinstance(error, TypeError) and "argument" in cause:
             remedy = "It is given only the images; for other inputs, use --workload."

@@ -1,4 +1,4 @@
-"""From --model to a fresh model: torchvision's, timm's, or the user's own."""
+"""From --model to a fresh model: torchvision's, airbench's, timm's, or the user's own."""
 
 import copy
 import inspect
@@ -11,6 +11,7 @@ from torch import nn
 
 from ignite_bench.common.errors import ConfigError, did_you_mean
 from ignite_bench.workloads.importing import current_folder_importable, imported
+from ignite_bench.workloads.vision.airbench.network import WIDTHS, Airbench
 
 # By these names they are built without them, so that their figures compare with stored ones.
 WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
@@ -22,13 +23,15 @@ def find_factory(model: str | Callable[..., Any]) -> Factory:
     """Builds nothing yet, so it is a quick check of the name."""
     if not isinstance(model, str):
         return partial(_call, model)
+    if model in WIDTHS:
+        return lambda num_classes, image_size: Airbench(WIDTHS[model], num_classes)
     source, colon, name = model.partition(":")
     if not colon:
         return _from_torchvision(model)
     return _from_timm(name) if source == "timm" else partial(_call, imported(model, "model"))
 
 
-def is_torchvisions(model: object) -> bool:
+def is_built_in(model: object) -> bool:
     return isinstance(model, str) and ":" not in model
 
 

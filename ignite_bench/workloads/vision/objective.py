@@ -6,11 +6,14 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ignite_bench.workloads.outputs import auxiliary_weight, heads_of
+from ignite_bench.workloads.routine import Routine
 from ignite_bench.workloads.workload import Forward, Inputs, Outputs
 
 
 class Classification:
     optimizer = None
+    routine = Routine()
+    label_smoothing = 0.0
 
     def __init__(self, num_classes: int, uses_every_parameter: bool = True) -> None:
         self._num_classes, self.uses_every_parameter = num_classes, uses_every_parameter
@@ -21,7 +24,7 @@ class Classification:
     def loss(self, forward: Forward, batch: Inputs) -> tuple[Tensor, Outputs]:
         images, labels = batch
         logits, *auxiliary = heads_of(output := forward(images), self._num_classes)
-        loss = cross_entropy(logits.float(), labels)
+        loss = cross_entropy(logits.float(), labels, label_smoothing=self.label_smoothing)
         if auxiliary and (weight := auxiliary_weight(output)):
             loss = loss + weight * sum(cross_entropy(head.float(), labels) for head in auxiliary)
         return loss, {"labels": labels, "logits": logits.detach()}

@@ -7,6 +7,7 @@ from ignite_bench.options.option import Trait
 from ignite_bench.options.recipes import DEFAULT_RECIPE, PHOTO_SIDE
 from ignite_bench.workloads.batching import check_length
 from ignite_bench.workloads.defaults import workers_for_a_gpu
+from ignite_bench.workloads.vision.airbench.network import WIDTHS
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, NoiseSplit, PixelSplit
 from ignite_bench.workloads.vision.pipelines.loaders import gets_photo_crops
 
@@ -38,6 +39,10 @@ def with_data_defaults(config: RunConfig, data: Dataset, share: RankShare) -> Ru
 
 def check_fit(settings: Settings, data: Dataset) -> None:
     check_length(settings, len(data.train), "images")
+    if isinstance(settings.model, str) and settings.model in WIDTHS and not settings.chosen_recipe.is_airbench:
+        raise ConfigError(
+            f"--model {settings.model} needs its first layer fitted to the data. Add --recipe cifar10-fast."
+        )
     if (highest := data.highest_label) >= settings.num_classes:
         raise ConfigError(
             f"--num_classes {settings.num_classes} is too few for this dataset, which has the label {highest}. "

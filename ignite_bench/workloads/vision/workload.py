@@ -8,8 +8,9 @@ from ignite_bench.options.config import RunConfig, Settings
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import DatasetFacts, Notice
 from ignite_bench.workloads.vision import classifiers
+from ignite_bench.workloads.vision.airbench.method import AirbenchClassification
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit
-from ignite_bench.workloads.vision.factories import is_torchvisions
+from ignite_bench.workloads.vision.factories import is_built_in
 from ignite_bench.workloads.vision.objective import Classification
 from ignite_bench.workloads.vision.options import check_fit, check_loading, with_data_defaults
 from ignite_bench.workloads.vision.pipelines.loaders import Loaders
@@ -48,7 +49,8 @@ class ImageClassification:
         classifiers.try_classifier(model, settings)
 
     def objective(self, settings: Settings) -> Objective:
-        return Classification(settings.num_classes, is_torchvisions(settings.model))
+        kind = AirbenchClassification if settings.chosen_recipe.is_airbench else Classification
+        return kind(settings.num_classes, is_built_in(settings.model))
 
     def open_feed(self, settings: Settings, device: torch.device, rank: int) -> Feed:
         return Loaders(self._data, settings, device, rank)

@@ -58,9 +58,13 @@ class Loaders:
         total, size = len(self._data.train), len(self._data.test)
         indices = np.arange(size) if split == "test" else train_subset(total, size, self._settings.seed)
         # Shards differ in length rather than repeat an image.
-        shard = getattr(self._data, split).select(indices[self._rank :: self._world_size])
-        pipeline = self._pipeline(shard, training=False)
-        return Loader(pipeline, lambda epoch: plain_plan(len(shard)), len(shard), self._settings.batch_size)
+        return self._plain(getattr(self._data, split).select(indices[self._rank :: self._world_size]))
+
+    def training_sample(self, images: int) -> Loader:
+        """Without augmentation, and the same on every rank. Not the first images, which may all be of one class."""
+        split = self._data.train
+        assert not isinstance(split, NoiseSplit)
+        return self._plain(split.select(train_subset(len(split), images, self._settings.seed)))
 
     def prepare(self, inputs: Inputs) -> Inputs:
         pipeline = self._loader.pipeline
@@ -83,6 +87,10 @@ class Loaders:
 
     def close(self) -> None:
         self._workers.close()
+
+    def _plain(self, split: PixelSplit | FileSplit) -> Loader:
+        pipeline = self._pipeline(split, training=False)
+        return Loader(pipeline, lambda epoch: plain_plan(len(split)), len(split), self._settings.batch_size)
 
     def _training(self, positions: NDArray[np.int64]) -> tuple[Pipeline, Callable[[int], Plan]]:
         split, settings = self._data.train, self._settings

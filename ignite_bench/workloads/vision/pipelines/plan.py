@@ -38,6 +38,7 @@ class Stream(IntEnum):
     ORDER = 0
     AUGMENTATION = 1
     TRAIN_SUBSET = 2
+    FIRST_FLIPS = 3
 
 
 def plain_plan(samples: int) -> Plan:
@@ -65,6 +66,8 @@ def training_plan(total: int, positions: Positions, side: int, recipe: Preproces
     size = _erased_sizes(attempts.reshape(samples, -1, 2), erase[:, 0] < recipe.erase_probability, side)
     shift = np.floor(shift * (2 * recipe.padding + 1)) - recipe.padding
     corner = np.floor(corner * (side - size + 1))
+    if recipe.alternates_flips:
+        flip = (_generator(seed, Stream.FIRST_FLIPS, epoch=0).random(total)[order] + epoch / 2) % 1
     return np.column_stack([order, shift, flip < 0.5, corner, size]).astype(np.int64)
 
 

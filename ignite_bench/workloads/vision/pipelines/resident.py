@@ -45,7 +45,7 @@ class ResidentPipeline:
     def _crop_and_flip(self, images: Tensor, choices: Choices) -> Tensor:
         rows = self._positions + choices.shift_down
         columns = torch.where(choices.flip == 1, self._positions.flip(0), self._positions) + choices.shift_right
-        if self._format.preprocessing.symmetric_padding:
+        if self._format.preprocessing.padding_mode != "constant":
             padded, rows, columns = images, self._mirror(rows), self._mirror(columns)
         else:
             padding = self._format.preprocessing.padding
@@ -55,8 +55,9 @@ class ResidentPipeline:
         return cropped_rows.gather(2, columns[:, None, :, None].expand(images.shape))
 
     def _mirror(self, positions: Tensor) -> Tensor:
-        """-1 becomes 0, -2 becomes 1, and likewise at the far edge."""
-        return torch.minimum(torch.maximum(positions, -1 - positions), 2 * self._side - 1 - positions)
+        """-1 becomes 0 in symmetric padding, and 1 in reflected padding. Likewise at the far edge."""
+        edge = int(self._format.preprocessing.padding_mode == "symmetric")
+        return torch.minimum(torch.maximum(positions, -edge - positions), 2 * (self._side - 1) + edge - positions)
 
     def _erase(self, images: Tensor, choices: Choices) -> Tensor:
         rows = self._within(choices.erase_top, choices.erase_height)

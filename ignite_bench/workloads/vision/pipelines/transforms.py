@@ -35,9 +35,7 @@ class PadAndCrop:
         choices, padding = Choices(*row), self.recipe.padding
         image = open_image(source)
         side = image.width
-        image = functional.pad(
-            image, padding, padding_mode="symmetric" if self.recipe.symmetric_padding else "constant"
-        )
+        image = functional.pad(image, padding, padding_mode=self.recipe.padding_mode)
         image = functional.crop(image, padding + choices.shift_down, padding + choices.shift_right, side, side)
         if choices.flip:
             image = functional.hflip(image)
