@@ -1,6 +1,6 @@
 """Benchmarks the training of image classifiers, or of any workload. Importing it does not import torch."""
 
-from ignite_bench.api import attach, compare, optimize, record, report, run, sweep
+from ignite_bench.api import attach, compare, optimize, record, report, run, sweep, tune
 from ignite_bench.common.errors import (
     BenchError,
     CheckpointError,
@@ -13,6 +13,7 @@ from ignite_bench.common.errors import (
 )
 from ignite_bench.common.version import VERSION
 from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.experiments.tuning.answer import Tuning
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.result import RunResult, load
 from ignite_bench.workloads.own.definition import Workload
@@ -30,6 +31,7 @@ __all__ = [
     "RunConfig",
     "RunError",
     "RunResult",
+    "Tuning",
     "Workload",
     "attach",
     "compare",
@@ -39,4 +41,5 @@ __all__ = [
     "report",
     "run",
     "sweep",
+    "tune",
 ]

@@ -12,6 +12,9 @@ from ignite_bench.common.files import expanded
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import Source, gather
 from ignite_bench.experiments.sweeps.plan import Sweep
+from ignite_bench.experiments.tuning.answer import Tuning
+from ignite_bench.experiments.tuning.budget import Budget
+from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.config import RunConfig
 from ignite_bench.reports import notebook
 from ignite_bench.reports.writing import write_report
@@ -52,6 +55,20 @@ def sweep(dataset_path: object = None, **options: Any) -> Comparison:
 
     with explaining_the_file_limit(), _plain_interrupt():
         return run_sweep(Sweep.from_options({"dataset_path": dataset_path, **options}))
+
+
+def tune(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> Tuning:
+    """Find the fastest settings for a workload on this machine, within `budget` seconds.
+
+    An option that you give is fixed, and `vary` narrows the search further. With `max_accuracy_drop`, a change to what
+    is learned is kept only if whole trainings show that it holds. Trials are kept only if `output` names a folder.
+    """
+    plan = TuningPlan.from_options({"dataset_path": dataset_path, **options})
+    budget = Budget(plan.budget, plan.config.quiet)
+    with explaining_the_file_limit(), _plain_interrupt():
+        from ignite_bench.experiments.tuning.running import run_tuning
+
+        return run_tuning(plan, budget)
 
 
 def compare(*results: Source) -> Comparison:

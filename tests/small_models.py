@@ -47,3 +47,9 @@ def hungry(num_classes):
     model = tiny(num_classes)
     model.register_forward_pre_hook(lambda _, x: torch.empty(len(x[0]) * 2**48) if torch.is_grad_enabled() else None)
     return model
+
+
+def slow_with_channels_last(num_classes):
+    model = tiny(num_classes)
+    model.register_forward_pre_hook(lambda _, inputs: time.sleep(0.02 if inputs[0].is_contiguous() else 0.2))
+    return model

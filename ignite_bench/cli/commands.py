@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ignite_bench.cli.requests import Compare, Examination, Report, Request, Run, RunSweep
+from ignite_bench.cli.requests import Compare, Examination, Report, Request, Run, RunSweep, Tune
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.comparison.gate import GATES
 from ignite_bench.experiments.sweeps import plan
+from ignite_bench.experiments.tuning import plan as tuning
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with
 from ignite_bench.options.kinds import Choice, Switch, Text
 from ignite_bench.options.option import Option, Trait, parse_option
@@ -59,6 +60,11 @@ class SweepCommand(Command):
         return RunSweep(plan.Sweep.from_options(options))
 
 
+class TuneCommand(Command):
+    def request(self, **options: str) -> Request:
+        return Tune(tuning.TuningPlan.from_options(options))
+
+
 class StoredResultsCommand(Command):
     def parsed(self, results: tuple[str, ...], options: Mapping[str, str]) -> dict[str, Any]:
         known = {"debug": OPTIONS["debug"], **self.own_options}
@@ -98,6 +104,11 @@ COMMANDS = {
         "every combination of comma-separated values, each run in a fresh process, into the folder --output",
         ("dataset_path",),
         own_options=plan.OWN_OPTIONS,
+    ),
+    "tune": TuneCommand(
+        "the fastest settings for this workload on this machine; an option that you give is fixed",
+        ("dataset_path",),
+        own_options=tuning.OWN_OPTIONS,
     ),
     "compare": CompareCommand(
         "result files or folders side by side; the first is the baseline",

@@ -13,6 +13,9 @@ from ignite_bench.common.files import new_result_path
 from ignite_bench.common.text import printable, wrapped
 from ignite_bench.experiments.sweeps.folder import default_folder
 from ignite_bench.experiments.sweeps.plan import Sweep
+from ignite_bench.experiments.tuning import folder as tuning_folder
+from ignite_bench.experiments.tuning.budget import Budget
+from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
@@ -68,6 +71,22 @@ class RunSweep:
         # Finding that a setting does not fit is an answer, unless none does.
         has_answer = any(result.status == "completed" for result in comparison.results)
         return 0 if has_answer and not any(map(_lacks_its_trace, comparison.results)) else RunError.exit_code
+
+
+@dataclass(frozen=True)
+class Tune:
+    plan: TuningPlan
+
+    @property
+    def debug(self) -> bool:
+        return self.plan.config.debug
+
+    def execute(self) -> int:
+        budget = Budget(self.plan.budget, self.plan.config.quiet)
+        from ignite_bench.experiments.tuning.running import run_tuning  # late, as it imports torch
+
+        folder = None if self.plan.config.output else tuning_folder.default_folder(self.plan, RUNS)
+        return 0 if show_answer(str(run_tuning(self.plan, budget, folder))) else RunError.exit_code
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,14 @@ def geometric_mean(values: Sequence[float], level: float = LEVEL) -> Estimate:
     return _exp(mean(_logs(values), level))
 
 
+def next_value(values: Sequence[float]) -> Estimate:
+    """The geometric mean, with the interval in which one more value would fall."""
+    logs = _logs(values)
+    if len(logs) < 2:
+        return Estimate(values[0])
+    return _exp(_around(fmean(logs), _margin(_variance(logs) * (len(logs) + 1), len(logs), LEVEL)))
+
+
 def ratio(values: Sequence[float], references: Sequence[float], level: float = LEVEL) -> Estimate:
     return _exp(difference(_logs(values), _logs(references), level))
 

@@ -4,6 +4,7 @@ A shared machine's speed drifts over seconds. Trials that alternate faster than 
 cancels in the ratio of their speeds. runner/turns.py is each trial's side of it.
 """
 
+import math
 import os
 import platform
 import secrets
@@ -68,7 +69,7 @@ class _Side:
         return False
 
 
-def take_turns(trials: Sequence[Trial]) -> list[RunResult]:
+def take_turns(trials: Sequence[Trial], deadline: float = math.inf) -> list[RunResult]:
     """They start up together, then warm up one by one. From then on, the one that is least far takes the next turn."""
     stop, is_short_of_memory, identity = threading.Event(), threading.Event(), secrets.token_hex(6)
 
@@ -85,6 +86,7 @@ def take_turns(trials: Sequence[Trial]) -> list[RunResult]:
                 side.result = supervisors.submit(
                     run_trial,
                     trial,
+                    deadline=deadline,
                     turns=Turns(str(side.progress_file)),
                     started=side.process_ids.set_result,
                     should_stop=should_stop,

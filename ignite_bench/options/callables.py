@@ -1,5 +1,6 @@
 """Naming a model or workload that was given as an object."""
 
+import sys
 from typing import Any
 
 FROM_PYTHON = "<python>:"  # before the stored name of a model that was given as an object
@@ -16,6 +17,13 @@ def stored_name(value: object) -> Any:
 def python_name(model: object) -> str:
     function = getattr(model, "func", model)  # of a functools.partial
     return FROM_PYTHON + getattr(function, "__name__", type(function).__name__)
+
+
+def importable_name(value: object) -> str | None:
+    """MODULE:NAME, for a function or class that another process could import."""
+    module, name = str(getattr(value, "__module__", "")), str(getattr(value, "__name__", ""))
+    is_found = module != "__main__" and getattr(sys.modules.get(module), name, None) is value
+    return f"{module}:{name}" if is_found else None
 
 
 def bound_arguments(factory: object) -> str:

@@ -1,8 +1,11 @@
 """The command that runs a set of options."""
 
 import shlex
+import sys
 from collections.abc import Mapping
 from typing import Any
+
+from ignite_bench.options.callables import importable_name, is_from_python
 
 
 def command_line(options: Mapping[str, Any], command: str = "run") -> str:
@@ -13,6 +16,28 @@ def command_line(options: Mapping[str, Any], command: str = "run") -> str:
         words.append(str(rest.pop("dataset_path")))
     words += [f"--{name}={as_typed(value)}" for name, value in rest.items()]
     return shlex.join(words)
+
+
+def runnable_command(options: Mapping[str, Any]) -> str | None:
+    """None if a model or workload is an object that no other process could find."""
+    named = _with_importable_names(options)
+    return None if None in named.values() else command_line(named)
+
+
+def python_call(options: Mapping[str, Any]) -> str | None:
+    """A function from the user's script or notebook goes by its name there. None if an object has no name."""
+    arguments = []
+    for name, value in _with_importable_names(options).items():
+        own_name = getattr(options[name], "__name__", "")
+        if value is None and getattr(sys.modules["__main__"], own_name, None) is not options[name]:
+            return None
+        arguments.append(f"{name}={own_name if value is None else repr(value)}")
+    return f"ignite_bench.run({', '.join(arguments)})"
+
+
+def _with_importable_names(options: Mapping[str, Any]) -> dict[str, Any]:
+    objects = [name for name in ("model", "workload") if is_from_python(options.get(name))]
+    return dict(options) | {name: importable_name(options[name]) for name in objects}
 
 
 def as_typed(value: object) -> str:

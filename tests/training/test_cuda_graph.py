@@ -19,6 +19,7 @@ from ignite_bench.runner.resolution import resolve_for_device
 from ignite_bench.training import graphed_step
 from ignite_bench.training.graph_check import capture_and_check
 from ignite_bench.training.graphed_step import GraphedStep
+from ignite_bench.workloads.vision.airbench.network import WIDTHS
 
 NATIVE_PRECISIONS = [name for name, spec in PRECISIONS.items() if not spec.counterpart]
 TRAINING = {"model": tiny, "lr": 0.05, "momentum": 0.9, "lr_schedule": "cosine", "max_epochs": 2}
@@ -59,7 +60,7 @@ def assert_learns_the_same(graphed, eager):
 
 
 @pytest.mark.parametrize("precision", NATIVE_PRECISIONS)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [name for name, recipe in RECIPES.items() if not recipe.is_airbench])
 def test_every_recipe_and_precision_learns_what_it_does_eagerly_across_a_resume(
     recipe, precision, train, device, replays, monkeypatch
 ):
@@ -262,3 +263,13 @@ def test_a_checkpoint_from_before_the_option_counts_as_eager(run, monkeypatch):
     Path("saved/epoch-1.pt").write_bytes((ROOT / "tests/fixtures/checkpoint-format-1/epoch-1.pt").read_bytes())
     with pytest.raises(CheckpointError, match="--cuda_graph was false, and is true"):
         run(model="small_models:tiny", checkpoint_dir="saved", resume=True, cuda_graph=True)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "amp-fp16"])
+def test_cifar10_fast_averages_and_freezes_around_its_replays(precision, train, replays, monkeypatch):
+    monkeypatch.setitem(WIDTHS, "airbench93", (24, 24, 24))
+    options = {"recipe": "cifar10-fast", "model": "airbench93", "lr_schedule": "triangle", "precision": precision}
+    options |= {"lr": 0.002, "max_epochs": 4, "epoch_length": 2, "batch_size": 4}
+    graphed, eager = train(cuda_graph=True, **options), train(**options)
+    assert graphed.step_losses == pytest.approx(eager.step_losses, rel=1e-3 if precision == "fp32" else 0.01)
+    assert len(replays) >= 8

@@ -36,7 +36,7 @@ def photos(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [name for name, recipe in RECIPES.items() if not recipe.is_airbench])
 def test_the_model_and_the_optimizer_get_what_the_manual_says(recipe, photos, tmp_path, monkeypatch):
     seen = {}
 

@@ -1,0 +1,234 @@
+"""What `tune` found, and its text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ignite_bench.common import units
+from ignite_bench.common.text import printable, wrapped
+from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.intervals import Estimate, next_value
+from ignite_bench.comparison.rows import Row, decimals_for
+from ignite_bench.comparison.sources import gather
+from ignite_bench.experiments.sweeps.plan import setting_words
+from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, learning_the_same
+from ignite_bench.experiments.tuning.plan import TuningPlan
+from ignite_bench.options.command_line import python_call, runnable_command
+from ignite_bench.results.result import RunResult
+
+NEAR_THE_BEST = 0.95
+NOTABLE_WARM_UP_SECONDS = 5
+
+
+class LargestBatch(NamedTuple):
+    size: int  # that has run
+    limit: str  # memory, data, budget or failure
+    too_large: int | None = None
+    expected: int | None = None  # from the memory per sample
+
+
+class AccuracyCheck(NamedTuple):
+    label: str
+    allowed_points: float
+    change: Estimate | None  # in points
+    holds: bool
+    failure: str = ""
+
+
+@dataclass
+class Findings:
+    """Of the search. Each gain is from one or a few short races, so it has no interval."""
+
+    gains: dict[tuple[str, ...], float] = field(default_factory=dict)  # by the options that changed together
+    tried: dict[str, float | str] = field(default_factory=dict)  # what was not taken: its gain, or why it did not run
+    passed_over: dict[str, str] = field(default_factory=dict)
+    batch_gains: dict[int, float] = field(default_factory=dict)  # over the best batch
+    largest_batch: LargestBatch | None = None
+    accuracy_checks: list[AccuracyCheck] = field(default_factory=list)
+
+
+class Tuning:
+    """`print` gives the command line's text, and `ignite_bench.run(**tuning.options)` runs the fastest setting.
+
+    That is the starting point unless another was shown to be faster in the confirmation.
+    """
+
+    def __init__(
+        self,
+        plan: TuningPlan,
+        sides: Sequence[Changes],
+        runs: Sequence[Sequence[RunResult]],
+        findings: Findings,
+        seconds: float,
+        folder: Path | None,
+    ) -> None:
+        """The first side is the starting point, and a third is the second without its changes to what is learned."""
+        self._plan, self._sides, self._findings, self.seconds, self.folder = plan, sides, findings, seconds, folder
+        self.comparison = Comparison(gather([side for side in runs if side]))
+        self._rows = self.comparison.rows
+        self._faster = [n for n, row in enumerate(self._rows) if row.side.is_completed and _is_faster(row)]
+        self._chosen = max(self._faster, key=lambda n: (self._rows[n].speed_up or Estimate(1)).value, default=0)
+
+    @property
+    def changes(self) -> Changes:
+        return dict(self._sides[self._chosen])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self._plan.options(self.changes)
+
+    @property
+    def command(self) -> str | None:
+        """None if the model or workload exists only in this process."""
+        return runnable_command(self.options)
+
+    @property
+    def speed_up(self) -> Estimate | None:
+        """Over the starting point, with its 95% interval. None if that is the answer."""
+        return self._rows[self._chosen].speed_up
+
+    @property
+    def expected_rate(self) -> Estimate:
+        """With the interval in which 95% of further runs would fall, if the machine stays as it was."""
+        return next_value(self._rows[self._chosen].side.speeds)
+
+    @property
+    def knee(self) -> int | None:
+        """The smallest batch tried whose rate is within 5% of the best."""
+        gains = self._findings.batch_gains
+        return min(size for size, gain in gains.items() if gain >= NEAR_THE_BEST) if len(gains) > 1 else None
+
+    @property
+    def largest_batch(self) -> int | None:
+        """That has run."""
+        return self._findings.largest_batch.size if self._findings.largest_batch else None
+
+    def __str__(self) -> str:
+        blocks = [
+            [self.comparison.title()],
+            [*map(wrapped, self._verdict()), *self._ways_to_run(self.changes, "tuning.options")],
+            self._what_each_gave(),
+            self._learning(),
+            [*map(wrapped, self._batches())],
+            [*map(wrapped, self._the_rest())],
+            [f"It took {self.seconds:.0f} s." + (f" The trials are in {self.folder}." if self.folder else "")],
+        ]
+        return "\n\n".join("\n".join(block) for block in blocks if block)
+
+    __repr__ = __str__
+
+    def _verdict(self) -> list[str]:
+        row, rate = self._rows[self._chosen], self.expected_rate
+        spread = (
+            ""
+            if rate.low is None or rate.high is None
+            else f" ({units.bare_rate(rate.low)} to {units.bare_rate(rate.high)})"
+        )
+        expect = f"Expect {units.rate(rate.value, row.side.unit)}{spread} from"
+        if row.speed_up:
+            longer = row.side.typical.warmup_seconds - self._rows[0].side.typical.warmup_seconds
+            warm_up = f" Its warm-up takes {longer:.0f} s longer, outside the clock." * (
+                longer > NOTABLE_WARM_UP_SECONDS
+            )
+            return [f"The fastest setting found {_against_the_start(row)}.{warm_up}", f"{expect}:"]
+        if len(self._sides) == 1:
+            has_raced = any(not isinstance(gain, str) for gain in self._findings.tried.values())
+            cause = "No change that was tried makes it faster." if has_raced else "No change could be tried."
+            cause = "No faster setting was shown to keep the accuracy." if self._findings.accuracy_checks else cause
+        else:
+            cause = f"{setting_words(self._sides[1])} won the search, but {self._why_not_confirmed()}."
+        return [printable(cause), f"{expect} the starting point:"]
+
+    def _why_not_confirmed(self) -> str:
+        row = self._rows[1] if len(self._rows) > 1 else None
+        if row and not row.side.is_completed:
+            return f"its later runs did not all complete ({', '.join(row.side.mishaps)})"
+        if not (row and row.speed_up and row.speed_up.low):
+            return "the budget was too short to confirm it. Raise --budget"
+        return f"measured again, it is not shown to be faster: it {_against_the_start(row)}"
+
+    def _ways_to_run(self, changes: Changes, name: str) -> list[str]:
+        options = self._plan.options(changes)
+        call = python_call(options) or f"ignite_bench.run(**{name})"
+        return [f"  {printable(line)}" for line in (runnable_command(options), call) if line]
+
+    def _what_each_gave(self) -> list[str]:
+        lines = []
+        for names, gain in self._findings.gains.items() if self._chosen else ():
+            if all(name in self.changes for name in names):
+                words = setting_words({name: self.changes[name] for name in names})
+                note = "  changes what is learned" * any(KNOBS[name].changes_learning for name in names)
+                lines.append(f"  {words:<28}{gain:5.2f}x{note}")
+        return ["What each change gave when it was made, in short races with no interval:", *lines] if lines else []
+
+    def _learning(self) -> list[str]:
+        lines = [wrapped(printable(_accuracy_words(check))) for check in self._findings.accuracy_checks]
+        if self._sides[0] | learning_the_same(self.changes) == self.changes:
+            return lines
+        if not lines and not self._plan.config.inference:
+            rate = " The learning rate does not follow the batch." * ("batch_size" in self.changes)
+            lines.append(wrapped(f"Accuracy was not checked; --max_accuracy_drop does that.{rate}"))
+        if 2 in self._faster:
+            lines.append(wrapped(f"With only the changes that learn the same, it {_against_the_start(self._rows[2])}:"))
+            return lines + self._ways_to_run(self._sides[2], f"tuning.options | {self._undone()}")[:1]
+        return [*lines, "No change that learns the same was shown to be faster."]
+
+    def _undone(self) -> Changes:
+        return {name: self._sides[0].get(name) for name in self.changes if KNOBS[name].changes_learning}
+
+    def _batches(self) -> list[str]:
+        sentences, gains = [], self._findings.batch_gains
+        if first := self._sides[0].get("batch_size"):
+            sentences.append(f"The default batch does not fit in memory, so the starting point has batch {first:,}.")
+        if self.knee:
+            rates = ", ".join(f"{size:,}: {gain:.0%}" for size, gain in gains.items())
+            sentences.append(f"The smallest batch within 5% of the best rate is {self.knee:,} ({rates}).")
+        if largest := self._findings.largest_batch:
+            sentences.append(f"The largest batch that ran is {largest.size:,}; {_limit_words(largest)}.")
+        return sentences
+
+    def _the_rest(self) -> list[str]:
+        tried = {
+            words: gain
+            for words, gain in self._findings.tried.items()
+            if not words.startswith("batch_size") or isinstance(gain, str)
+        }
+        lists = {
+            "No gain": [f"{words} ({gain:.2f}x)" for words, gain in tried.items() if not isinstance(gain, str)],
+            "Did not run": [f"{words} ({cause})" for words, cause in tried.items() if isinstance(cause, str)],
+            "Not tried": [f"{name} ({cause})" for name, cause in self._findings.passed_over.items()],
+            "Warning": self._rows[self._chosen].side.typical.warnings,
+        }
+        return [printable(f"{title}: {'; '.join(each).rstrip('.')}.") for title, each in lists.items() if each]
+
+
+def _is_faster(row: Row) -> bool:
+    return bool(row.speed_up and (row.speed_up.low or 0) > 1)
+
+
+def _against_the_start(row: Row) -> str:
+    gain = row.speed_up
+    assert gain
+    spec = decimals_for(gain)
+    interval = f"95% interval {gain.low:{spec}} to {gain.high:{spec}}, from {len(row.side.timed)} repeats"
+    return f"runs at {gain.value:{spec}} times the speed of the starting point ({interval})"
+
+
+def _limit_words(largest: LargestBatch) -> str:
+    if largest.too_large:
+        return f"{largest.too_large:,} {'failed' if largest.limit == 'failure' else 'does not fit in memory'}"
+    if largest.limit == "budget":
+        return f"the budget allowed no more. By the memory per sample, an estimated {largest.expected:,} would fit"
+    return "the data allows no more" if largest.limit == "data" else "more would leave the machine too little memory"
+
+
+def _accuracy_words(check: AccuracyCheck) -> str:
+    if check.change is None:
+        return f"{check.label} is left out, as a training failed. {check.failure}"
+    stated = f"With {check.label}, accuracy changes by {check.change.format('+.2f')} points"
+    if check.holds:
+        return f"{stated}, which is within the {check.allowed_points:g} allowed."
+    if check.change.excludes(-check.allowed_points) is False:
+        return f"{stated}. That may be over {check.allowed_points:g}, so it is left out; more --repeats would tell."
+    return f"{stated}. That is over the {check.allowed_points:g} allowed, so it is left out."

@@ -1,0 +1,136 @@
+"""The options that `tune` varies, and which values are worth a race from where it stands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ignite_bench.options.capturing import obstacle_to_capture
+from ignite_bench.results.records import Record
+from ignite_bench.results.result import RunResult
+
+Changes = Record  # options that differ from the starting point
+Moves = list[Changes] | str  # or why there are none
+
+NOTABLE_SHARE = 0.1  # of a step
+
+
+@dataclass(frozen=True)
+class Position:
+    start: RunResult  # with its diagnosis
+    leader: RunResult
+    varied: tuple[str, ...]
+
+    @property
+    def config(self) -> Record:
+        return self.leader.config
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return bool(self.config["device"] == "cpu")
+
+    @property
+    def cores(self) -> int:
+        return max(1, self.start.environment["cores"] // self.start.world_size)
+
+    def share_of(self, part: str, less: str | None = None) -> float:
+        """Of the leader's time, if that part still costs each sample what it did at the start."""
+        parts: Record = dict(self.start.diagnosis or {})
+        if not parts:
+            return 1.0
+        gain = speed(self.leader) / speed(self.start)
+        return float((parts[part] - (parts[less] if less else 0)) / parts["run_seconds"] * max(gain, 1))
+
+
+class Knob(NamedTuple):
+    moves: Callable[[Position], Moves]
+    changes_learning: bool = False
+
+
+def speed(result: RunResult) -> float:
+    return (result.summary["samples_per_second"] or 0.0) if result.status == "completed" else 0.0
+
+
+def _precisions(at: Position) -> Moves:
+    devices, names = at.start.environment["devices"], ["fp32"]
+    names += ["tf32"] * all(device.get("has_tf32") for device in devices)
+    for half_type, name in (("bfloat16", "amp-bf16"), ("float16", "amp-fp16")):
+        names += [name] * all(half_type in device["half_types"] for device in devices)
+    others = [{"precision": name} for name in names if name != at.config["precision"]]
+    return others or "this device has no hardware for another"
+
+
+def _batches(at: Position) -> Moves:
+    return [{"batch_size": size} for size in (2 * at.config["batch_size"], at.config["batch_size"] // 2) if size]
+
+
+def _workers(at: Position) -> Moves:
+    if at.config["resident_data"]:
+        return "the data stays on the device"
+    if not at.start.config["num_workers"] and (share := at.share_of("loader_seconds")) < NOTABLE_SHARE:
+        return f"loading takes only {share:.0%} of the time"
+    if not at.is_on_cpu and at.leader.summary.get("limited_by") == "device":
+        return "the GPU never waits for a batch"
+    now = at.config["num_workers"]
+    counts = sorted({now // 2, min(2 * now or 1, at.cores), at.cores // 2, at.cores} - {now})
+    moves: list[Changes] = [{"num_workers": count} for count in counts]
+    if at.is_on_cpu and "threads" in at.varied:  # workers and threads compete for the same cores
+        shared = [{"num_workers": count, "threads": max(1, at.cores - count)} for count in counts]
+        moves = shared + [move for move in moves if move["num_workers"] <= at.cores // 2]
+    return moves
+
+
+def _threads(at: Position) -> Moves:
+    if not at.is_on_cpu:
+        return "the model runs on a GPU"
+    now = at.config["threads"]
+    counts = sorted({max(1, now // 2), min(2 * now, at.cores)} - {now})
+    return [{"threads": count} for count in counts] or "a rank has one core"
+
+
+def _layout(name: str) -> Callable[[Position], Moves]:
+    def moves(at: Position) -> Moves:
+        is_open = at.start.config["stock"] or "channels_last" not in at.varied  # else it is on where it applies
+        if not (is_open or at.start.config["channels_last"]):
+            return "the model has no convolution that could use it"
+        return [{name: not at.config[name]}]
+
+    return moves
+
+
+def _compile(at: Position) -> Moves:
+    has_own_graphs = not (at.is_on_cpu or obstacle_to_capture(at.config))
+    modes = [False, "default"] + ["reduce-overhead"] * (not at.is_on_cpu and not has_own_graphs)
+    return [{"compile": mode} for mode in modes if mode != at.config["compile"]]
+
+
+def _cuda_graph(at: Position) -> Moves:
+    if at.is_on_cpu:
+        return "it needs a GPU"
+    if obstacle := obstacle_to_capture(at.config):
+        return f"it cannot capture {obstacle.partition('. ')[0]}"
+    return [{"cuda_graph": not at.config["cuda_graph"]}]
+
+
+def _syncs(at: Position) -> Moves:
+    if at.start.world_size == 1 or not at.config["sync"]:
+        return "no ranks exchange gradients"
+    if (share := at.share_of("resident_seconds", less="solo_seconds")) < NOTABLE_SHARE:
+        return f"communication takes only {max(share, 0):.0%} of the time"
+    return [{"sync": name} for name in ("allreduce", "fp16", "powersgd", "partial") if name != at.config["sync"]]
+
+
+KNOBS = {
+    "precision": Knob(_precisions, changes_learning=True),
+    "num_workers": Knob(_workers),
+    "batch_size": Knob(_batches, changes_learning=True),
+    "sync": Knob(_syncs, changes_learning=True),
+    "cuda_graph": Knob(_cuda_graph),
+    "lower_convs": Knob(_layout("lower_convs")),
+    "channels_last": Knob(_layout("channels_last")),
+    "threads": Knob(_threads),
+    "compile": Knob(_compile),
+}
+
+
+def learning_the_same(changes: Changes) -> Changes:
+    return {name: value for name, value in changes.items() if not KNOBS[name].changes_learning}

@@ -1,0 +1,104 @@
+"""Carrying out a tuning: the starting point, the search, the largest batch, accuracy, and the confirmation."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from ignite_bench.common import units
+from ignite_bench.common.errors import ConfigError, OutOfMemory, RunError
+from ignite_bench.common.files import expanded
+from ignite_bench.common.signals import StopSignals
+from ignite_bench.experiments.tuning.accuracy import keep_what_holds
+from ignite_bench.experiments.tuning.answer import Tuning
+from ignite_bench.experiments.tuning.budget import Budget
+from ignite_bench.experiments.tuning.confirmation import confirm, finalists, seconds_for_a_repeat
+from ignite_bench.experiments.tuning.field import Field
+from ignite_bench.experiments.tuning.folder import Trials, changes_of
+from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, speed
+from ignite_bench.experiments.tuning.largest_batch import find_largest_batch
+from ignite_bench.experiments.tuning.plan import TuningPlan
+from ignite_bench.experiments.tuning.races import Track, briefly
+from ignite_bench.experiments.tuning.search import Search
+from ignite_bench.launch.placement import place
+from ignite_bench.launch.supervisor import check_can_supervise
+from ignite_bench.results.labels import title_of, unit_of
+from ignite_bench.results.result import RunResult
+
+SHARE_FOR_THE_LARGEST_BATCH = 0.06
+FIRST_SECONDS = 1.0
+
+
+def run_tuning(plan: TuningPlan, budget: Budget, folder: Path | None = None) -> Tuning:
+    trials = Trials(plan, folder or (expanded(plan.config.output) if plan.config.output else None))
+    _check_can_tune(plan)
+    track = Track(plan, budget)
+    try:
+        with StopSignals().caught():
+            start = trials.begin_with(*_measure_start(track))
+            budget.say(f"  {title_of(start)}: {units.rate(speed(start), unit_of(start))}")
+            if len(trials) > 1:
+                budget.say(f"Going on from the {len(trials)} trials in {trials.folder}; --overwrite starts afresh")
+            return _tune(Field(track, trials, start))
+    except KeyboardInterrupt:
+        if trials.folder and len(trials):
+            exception = " without --overwrite" if plan.config.overwrite else ""
+            budget.say(f"The same command{exception} goes on from the trials in {trials.folder}.")
+        raise
+
+
+def _tune(field: Field) -> Tuning:
+    plan, budget, start = field.track.plan, field.track.budget, changes_of(field.start)
+    has_both_kinds = len({KNOBS[name].changes_learning for name in plan.varied}) == 2
+    for_the_largest_batch = SHARE_FOR_THE_LARGEST_BATCH * budget.seconds * ("batch_size" in plan.varied)
+
+    def to_confirm(best: Changes) -> float:
+        return plan.repeats * seconds_for_a_repeat(field, [start, best, *[start] * has_both_kinds])
+
+    search = Search(field, plan.varied, lambda best: to_confirm(best) + for_the_largest_batch)
+    search.run()
+    best, findings = search.best, search.findings
+    if plan.max_accuracy_drop is not None:
+        with budget.paused():
+            best = keep_what_holds(field, best, findings)
+    sides = finalists(field, best)
+    if "batch_size" in plan.varied:
+        spare = plan.repeats * seconds_for_a_repeat(field, sides) * (len(sides) > 1)
+        findings.largest_batch = find_largest_batch(field, best, spare)
+    runs = confirm(field, sides) if len(sides) > 1 else [[]]
+    runs[0] = runs[0] or list(field.trials.of("search", start).values()) or [field.start]
+    tuning = Tuning(plan, sides, runs, findings, budget.spent, field.trials.folder)
+    field.trials.keep_answer(str(tuning))
+    return tuning
+
+
+def _check_can_tune(plan: TuningPlan) -> None:
+    check_can_supervise()
+    _, placement = place(plan.config)
+    if placement and len(placement.ranks) < placement.world_size:
+        raise ConfigError("tune starts its own ranks, on one machine. Leave out torchrun, srun and --nnodes.")
+
+
+def _measure_start(track: Track) -> tuple[RunResult, Changes]:
+    """If its batch is ours to choose and does not fit, the starting point is the first half of it that does."""
+    plan, budget, changes = track.plan, track.budget, Changes()
+    checks_accuracy = plan.max_accuracy_drop is not None
+    overrides = briefly(FIRST_SECONDS)
+    overrides["evaluate"] = "end" if checks_accuracy else "none"
+    overrides["diagnose"] = bool({"num_workers", "sync"} & set(plan.varied))
+    while True:
+        budget.say("Measuring the starting point")
+        began, trial = time.monotonic(), replace(track.trial(changes, **overrides), sweep=None)
+        if (start := track.alone(trial, budget.left)) is None:
+            raise RunError(f"The starting point alone takes longer than --budget {plan.budget:g}. Raise it.")
+        if start.status != "out_of_memory":
+            break
+        if "batch_size" not in plan.varied or (size := start.config["batch_size"] or 1) == 1:
+            raise OutOfMemory(f"The starting point does not fit in memory. {start.error}")
+        changes = {"batch_size": size // 2}
+        budget.say(f"  Batch {size:,} does not fit in memory")
+    if start.status != "completed":
+        raise RunError(f"The starting point does not run, so there is nothing to tune. {start.error}")
+    if checks_accuracy and start.metrics.get("test", {}).get("accuracy") is None:
+        raise ConfigError("--max_accuracy_drop needs a metric called accuracy. Add it to the workload's metrics.")
+    budget.note_start_up((time.monotonic() - began) / (2 if overrides["diagnose"] else 1), [start])
+    return start, changes

@@ -1,0 +1,145 @@
+"""Climbing from the starting point, one change at a time, with the options that usually give most first."""
+
+from collections.abc import Callable, Sequence
+
+from ignite_bench.experiments.sweeps.plan import setting_words
+from ignite_bench.experiments.tuning.answer import NEAR_THE_BEST, Findings
+from ignite_bench.experiments.tuning.field import NO_TIME, Field, Showing
+from ignite_bench.experiments.tuning.folder import changes_of
+from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, Position
+from ignite_bench.results.result import RunResult
+
+WORTH_TAKING = 1.03  # less is lost in the noise of a short race
+CLOSE, CLEAR_LOSS = 0.95, 0.85
+MOST_PASSES = 3
+FEWEST_SECONDS_TO_COMPILE = 40
+# Each is one race. Precision and loading come first, as they change what else matters.
+STAGES = (
+    ("precision", "num_workers"),
+    ("batch_size",),
+    ("sync", "cuda_graph", "lower_convs", "channels_last", "threads"),
+    ("compile",),
+)
+
+
+def most_samples_in_a_batch(start: RunResult) -> int | None:
+    if start.dataset.get("format") == "noise" or (samples := start.dataset["train_samples"]) is None:
+        return None
+    return int(samples // (start.world_size * start.config["accumulate"] * (start.config["epoch_length"] or 1)))
+
+
+class Search:
+    def __init__(self, field: Field, varied: tuple[str, ...], spare: Callable[[Changes], float]) -> None:
+        """`spare` gives the seconds that must be left over if those changes win."""
+        self._field, self._varied, self._spare = field, varied, spare
+        self.best: Changes = dict(changes_of(field.start))
+        self.findings = Findings()
+
+    def run(self) -> None:
+        """Later passes race again what came close, and what has not met the present leader."""
+        for number in range(1, MOST_PASSES + 1):
+            for stage in STAGES:
+                names = [name for name in stage if name in self._varied]
+                if names == ["batch_size"] and number == 1:
+                    self._climb_batches()
+                else:
+                    self._climb(names, number)
+
+    @property
+    def leader(self) -> RunResult:
+        return self._field.latest(self.best) or self._field.start
+
+    def _climb(self, names: Sequence[str], races: int) -> None:
+        moves = [move for name in names for move in self._moves(name) if self._is_promising(move)]
+        while moves:
+            gains = [
+                showing.gain / self._hurdle(move) for move, showing in zip(moves, self._race(moves, races), strict=True)
+            ]
+            if max(gains) < 1:
+                return
+            self._take(taken := moves[gains.index(max(gains))])
+            others = [
+                move for move, gain in zip(moves, gains, strict=True) if gain >= 1 and not move.keys() & taken.keys()
+            ]
+            moves = (
+                others + [move for move in self._moves("num_workers") if self._is_new(move)]
+                if "num_workers" in names
+                else others
+            )
+
+    def _climb_batches(self) -> None:
+        """Up while the rate rises, and down while it stays near the best."""
+        centre = self.leader.config["batch_size"]
+        gains, sizes = {centre: 1.0}, [2 * centre, centre // 2, 4 * centre]
+        while moves := [move for size in sizes if self._is_possible(move := {"batch_size": size})]:
+            showings = self._race(moves, 1)
+            gains |= {move["batch_size"]: each.gain for move, each in zip(moves, showings, strict=True)}
+            top, bottom = max(gains), min(gains)
+            is_rising = top > centre and gains[top] >= WORTH_TAKING * max(gains[size] for size in gains if size < top)
+            sizes = [2 * top, 4 * top] * is_rising + [bottom // 2] * (
+                gains[bottom] >= NEAR_THE_BEST * max(gains.values())
+            )
+        best = max(gains.values())
+        self.findings.batch_gains = {size: gain / best for size, gain in sorted(gains.items()) if gain}
+        if best >= WORTH_TAKING:  # a smaller batch learns more from an epoch, so a larger one must earn its place
+            self._take({"batch_size": min(size for size, gain in gains.items() if gain * WORTH_TAKING > best)})
+
+    def _moves(self, name: str) -> list[Changes]:
+        moves = KNOBS[name].moves(Position(self._field.start, self.leader, self._varied))
+        if isinstance(moves, str):
+            self.findings.passed_over[name] = moves
+            return []
+        self.findings.passed_over.pop(name, None)
+        return [move for move in moves if self._is_possible(move) and self._after(move) != self.best]
+
+    def _race(self, moves: list[Changes], races: int) -> list[Showing]:
+        challengers, spare = list(map(self._after, moves)), self._spare(self.best)
+        # Only a close call needs to be measured twice.
+        known = [self._field.showing(self.best, each) for each in challengers]
+        due = [
+            c for c, met in zip(challengers, known, strict=True) if not met.races or CLOSE <= met.gain < WORTH_TAKING
+        ]
+        if any(each.get("compile") and not self.best.get("compile") for each in due):
+            seconds = self._field.track.budget.left - spare
+            spare += seconds / 4  # if it wins, every later trial takes longer to start
+            due = due if seconds >= FEWEST_SECONDS_TO_COMPILE else []
+        raced = self._field.race(self.best, due, races, spare)
+        showings = [raced[due.index(c)] if c in due else met for c, met in zip(challengers, known, strict=True)]
+        for move, showing in zip(moves, showings, strict=True):
+            if self._hurdle(move) > 1 and (showing.cause != NO_TIME or self._is_new(move)):
+                self.findings.tried[setting_words(move)] = showing.gain or showing.cause
+        return showings
+
+    def _take(self, move: Changes) -> None:
+        gain, after = self._field.showing(self.best, self._after(move)).gain, self._after(move)
+        earlier = [each for each in self.findings.gains if set(each) & move.keys()]
+        for names in earlier:
+            gain *= self.findings.gains.pop(names)
+        if names := tuple(name for name in after if name in move or any(name in each for each in earlier)):
+            self.findings.gains[names] = gain
+        self.findings.tried.pop(setting_words(move), None)
+        self.best = after
+
+    def _after(self, move: Changes) -> Changes:
+        first = self._field.start.config
+        changes = {name: value for name, value in (self.best | move).items() if value != first[name]}
+        return changes_of(self._field.start) | changes
+
+    def _hurdle(self, move: Changes) -> float:
+        """Going back to the starting value needs no gain."""
+        return 1.0 if len(self._after(move)) < len(self.best) else WORTH_TAKING
+
+    def _is_possible(self, move: Changes) -> bool:
+        size = move.get("batch_size", 1)
+        return bool(0 < size <= (most_samples_in_a_batch(self._field.start) or size))
+
+    def _is_new(self, move: Changes) -> bool:
+        return setting_words(move) not in self.findings.tried and self._hurdle(move) > 1
+
+    def _is_promising(self, move: Changes) -> bool:
+        """Neither a clear loser, nor the undoing of a clear winner."""
+        if self._hurdle(move) == 1:
+            gains = (gain for names, gain in self.findings.gains.items() if set(names) & move.keys())
+            return max(gains, default=1) * CLEAR_LOSS < 1
+        earlier = self.findings.tried.get(setting_words(move), NO_TIME)
+        return earlier == NO_TIME if isinstance(earlier, str) else earlier >= CLEAR_LOSS
