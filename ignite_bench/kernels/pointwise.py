@@ -6,25 +6,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Below this, repacking the weight for oneDNN costs more than its kernels gain.
-FEWEST_ROWS_FOR_ONEDNN = 1024
+from ignite_bench.machine.devices import favours_onednn_products
+
+# Below these, repacking the weight for oneDNN costs more than its kernels gain.
+FEWEST_ROWS_FOR_CONVOLUTION, FEWEST_ROWS_FOR_PRODUCT = 1024, 256
+# By the kind of CPU and not by a timing, so that a run repeats bit for bit.
+USES_ONEDNN_PRODUCTS = favours_onednn_products()
 
 
 def pointwise(pixels: Tensor, weight: Tensor) -> Tensor:
     """`linear` over the channels of (batch, height, width, channels)."""
-    if pixels.shape[:3].numel() < FEWEST_ROWS_FOR_ONEDNN:
+    if pixels.shape[:3].numel() < (FEWEST_ROWS_FOR_PRODUCT if _takes_product(weight) else FEWEST_ROWS_FOR_CONVOLUTION):
         return functional.linear(pixels, weight)
     result: Tensor = _Pointwise.apply(pixels, weight)
     return result
 
 
 class _Pointwise(torch.autograd.Function):
-    """oneDNN's convolution beats BLAS on tall matrices, except for the weight's gradient."""
+    """oneDNN beats BLAS on tall matrices, except for the weight's gradient."""
 
     @staticmethod
     def forward(ctx: Any, pixels: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(pixels, weight)
-        return _convolve_as_one_image(pixels, weight)
+        return _by_onednn(pixels, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,12 +37,23 @@ class _Pointwise(torch.autograd.Function):
         weight_gradient = gradient.flatten(0, 2).T @ pixels.flatten(0, 2)
         if torch.is_grad_enabled():  # create_graph=True
             return gradient @ weight, weight_gradient
-        return _convolve_as_one_image(gradient, weight.T.contiguous()), weight_gradient
+        return _by_onednn(gradient, weight.T), weight_gradient
+
+
+def _takes_product(weight: Tensor) -> bool:
+    return USES_ONEDNN_PRODUCTS and weight.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
+def _by_onednn(pixels: Tensor, weight: Tensor) -> Tensor:
+    if _takes_product(weight):
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(pixels, weight, None, "none", [], "")
+    else:
+        result = _convolve_as_one_image(pixels, weight.contiguous())
+    return result.detach()  # autograd refuses in-place work, such as a ReLU, on a view made inside a Function
 
 
 def _convolve_as_one_image(pixels: Tensor, weight: Tensor) -> Tensor:
     """With the batch as the height, oneDNN blocks over all pixels instead of over one tiny map at a time."""
     image = pixels.flatten(1, 2)[None].permute(0, 3, 1, 2)
     result = functional.conv2d(image, weight[:, :, None, None]).permute(0, 2, 3, 1)
-    # Autograd refuses in-place work, such as a ReLU, on a view made inside a Function.
-    return result.reshape(*pixels.shape[:3], -1).detach()
+    return result.reshape(*pixels.shape[:3], -1)

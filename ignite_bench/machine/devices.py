@@ -72,6 +72,12 @@ def has_half_hardware(device: torch.device, half_type: str) -> bool:
     return bool(CPU_HALF_FEATURES[half_type] & _cpu_features()) and _has_cpu_kernels(half_type)
 
 
+def favours_onednn_products() -> bool:
+    """MKL, which computes torch's fp32 products, leaves much of AMD's AVX-512 unused."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and _cpu_info("vendor_id") == "AuthenticAMD" and torch.backends.mkldnn.is_available()
+
+
 def _has_cpu_kernels(half_type: str) -> bool:
     """Only oneDNN uses the instructions, and some builds lack it."""
     if not torch.backends.mkldnn.is_available():

@@ -38,6 +38,7 @@ _ATTENTIONS = ("flash_attention", "flash_attention_for_cpu", "efficient_attentio
 FORMULAS: dict[str, Callable[[Any, Any], int]] = {
     **dict.fromkeys(("mm", "bmm"), lambda args, _: _product(*args[:2])),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_"), lambda args, _: _product(*args[1:3])),
+    "_linear_pointwise": lambda args, _: _product(args[0], args[1].T),
     "convolution": lambda args, output: _convolution(args[0], args[1], output, args[6]),
     "convolution_backward": lambda args, _: _convolution(args[1], args[2], args[0], args[7]) * sum(args[10][:2]),
     **{f"_scaled_dot_product_{kind}": lambda args, _: sum(_attention(*args[:3])) for kind in _ATTENTIONS},

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from ignite_bench.kernels import pointwise
 from ignite_bench.kernels.lowering import lower_convolutions
+from ignite_bench.training.flops import FlopCounter
 
 
 def lowered(conv):
@@ -100,3 +102,16 @@ def test_a_gradient_penalty_gets_the_gradients_of_the_plain_convolution(kernel, 
         return torch.autograd.grad(slope.square().sum(), conv.weight)
 
     torch.testing.assert_close(penalty_gradient(True), penalty_gradient(False))
+
+
+@pytest.mark.parametrize("by_product", [False, True])
+def test_either_of_onednns_kernels_gives_the_values_and_the_count_of_a_1x1_convolution(by_product, monkeypatch):
+    monkeypatch.setattr(pointwise, "USES_ONEDNN_PRODUCTS", by_product)
+    torch.manual_seed(0)
+    conv, input = nn.Conv2d(40, 24, 1), torch.randn(70, 40, 4, 4)
+    exact = output_and_gradients(copy.deepcopy(conv).double(), input.double())
+    with FlopCounter(input.device) as counter:
+        actual = output_and_gradients(lowered(conv), input)
+    for value, reference in zip(actual, exact, strict=True):
+        assert (value - reference).norm() / reference.norm() < 5e-6
+    assert counter.flops == 3 * 2 * 70 * 16 * 40 * 24
