@@ -7,15 +7,15 @@ import itertools
 import json
 import pickle
 import re
-import time
 from pathlib import Path
 
 import fire
 import numpy as np
 import torch
 import torchvision
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from PIL import Image
+from stopwatch import Stopwatch
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
@@ -111,6 +111,7 @@ def main(
     fixed_batch: bool = False,
     channels_last: bool = False,
     seed: int = 0,
+    progress_file: str | None = None,
 ) -> None:
     """`fixed_batch` is the synthetic-resnet50 recipe: one batch of 224 px on the device, and SGD with momentum."""
     torch.manual_seed(seed)
@@ -141,14 +142,16 @@ def main(
         scaler.update()
         return loss.item()
 
+    stopwatch, trainer = Stopwatch(progress_file, steps), Engine(train_step)
     Engine(train_step).run(loader, epoch_length=warmup_steps)
     if scaler.is_enabled():
         scaler.update(2.0**16)  # as ignite_bench undoes its warm-up, both may skip steps on the clock
     reset_peak_memory(device)
-    start = time.perf_counter()
-    Engine(train_step).run(loader, epoch_length=steps)
-    seconds = time.perf_counter() - start
-    print(json.dumps({"samples_per_second": steps * batch_size / seconds, "peak_memory_bytes": peak_memory(device)}))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, stopwatch.lap)
+    stopwatch.start()
+    trainer.run(loader, epoch_length=steps)
+    rate = steps * batch_size / stopwatch.seconds
+    print(json.dumps({"samples_per_second": rate, "peak_memory_bytes": peak_memory(device)}))
 
 
 if __name__ == "__main__":

@@ -108,9 +108,20 @@ def ranks(device: torch.device, short: bool) -> Sides:
     return sides
 
 
+def to_accuracy(device: torch.device, short: bool) -> Sides:
+    """Generated data of CIFAR-10's size takes the same time, but says nothing of the accuracy."""
+    work = {"recipe": "cifar10-fast-94"} | ({"batch_size": 8, "max_epochs": 1, "epoch_length": 2} if short else {})
+    ways: dict[str, dict[str, object]] = {"default": {}}
+    if device.type == "cuda":
+        ways |= {"--cuda_graph": {"cuda_graph": True}, "--compile --cuda_graph": {"compile": True, "cuda_graph": True}}
+        ways |= {"amp-o2 --cuda_graph": {"precision": "amp-o2", "cuda_graph": True}}
+    return {f"cifar10-fast-94: {way}": Ours(work | options) for way, options in ways.items()}
+
+
 RACES: dict[str, Callable[[torch.device, bool], Sides]] = {
     "cifar": lambda device, short: against_peers(small_images(short), device, short),
     "resnet50": lambda device, short: against_peers(large_images(short), device, short),
+    "cifar10-fast": to_accuracy,
     "precisions": precisions,
     "ranks": ranks,
 }

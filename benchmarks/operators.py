@@ -1,4 +1,4 @@
-"""Which kinds of operator a step of the default workload spends its time in, from `--trace` on a CPU.
+"""Which kinds of operator a step of each workload in peers.py spends its time in, from `--trace` on a CPU.
 
 python benchmarks/operators.py PATH/cifar-100-python --output benchmarks/results/operators.json
 """
@@ -12,12 +12,13 @@ from typing import Any
 
 import fire
 from contestants import Ours
+from peers import WORKS
 from stored import store
 
 from ignite_bench.runner.profiling.trace import TRACED_STEPS
 
 KINDS = {
-    "matrix products and convolutions": r"aten::(\w*mm_?|\w*convolution\w*)",
+    "matrix products and convolutions": r"aten::(\w*mm_?|\w*convolution\w*)|mkldnn::_linear_pointwise",
     "batch norm": r"aten::\w*batch_norm\w*",
     "ReLU and sums": r"aten::(clamp_min_?|threshold_backward|add_?)",
     "copies and fills": r"aten::(copy_|fill_|zero_)",
@@ -40,17 +41,16 @@ def seconds_by_kind(events: list[dict[str, Any]]) -> dict[str, float]:
     return {kind: microseconds[kind] / 1e6 for kind in KINDS}
 
 
-def main(path: str, rounds: int = 3, output: str | None = None) -> None:
-    options = {"dataset_path": str(path), "device": "cpu", "max_epochs": 1, "epoch_length": 3, "evaluate": "none"}
-    steps = []
-    for number in range(rounds):
+def main(path: str, output: str | None = None) -> None:
+    steps = {}
+    for name, work in WORKS.items():
         with tempfile.TemporaryDirectory() as scratch:
             trace = Path(scratch, "trace.json")
-            Ours(options | {"trace": str(trace)}).run(seed=number)
+            figures = Ours(work.ours(str(path), steps=6).options | {"trace": str(trace)}).run(seed=0)
             totals = seconds_by_kind(json.loads(trace.read_text())["traceEvents"])
-        steps.append({kind: seconds / TRACED_STEPS for kind, seconds in totals.items()})
-        print({kind: round(1000 * seconds) for kind, seconds in steps[-1].items()}, "ms a step", flush=True)
-    store(output, {"step_seconds": steps}, on_cpu=True)
+        steps[name] = {"mfu": figures["mfu"], "seconds": {kind: total / TRACED_STEPS for kind, total in totals.items()}}
+        print(name, steps[name], flush=True)
+    store(output, {"steps": steps}, on_cpu=True)
 
 
 if __name__ == "__main__":

@@ -17,24 +17,6 @@ BRIEF = {"max_epochs": 1, "evaluate": "none"}
 FIXED_BATCH = {"recipe": "synthetic-resnet50", "phases": False}
 
 
-def wide_resnet(path: str) -> Sides:
-    ours = {"dataset_path": path, "epoch_length": 3} | BRIEF
-    return {
-        "--stock": Ours(ours | {"stock": True}),
-        "baseline": Baseline({"folder": path, "steps": 3}),
-        "default": Ours(ours),
-        "amp": Ours(ours | {"precision": "amp"}),
-    }
-
-
-def resnet50(path: None) -> Sides:
-    return {
-        "baseline": Baseline({"model": "resnet50", "batch_size": 32, "fixed_batch": True, "steps": 2}),
-        "default": Ours(FIXED_BATCH | {"epoch_length": 2}),
-        "--retain_heap=false": Ours(FIXED_BATCH | {"epoch_length": 2, "retain_heap": False}),
-    }
-
-
 def speed_ups(path: str) -> Sides:
     ours = {"dataset_path": path, "epoch_length": 3} | BRIEF
     names = ("retain_heap", "resident_data", "fused_optimizer", "channels_last", "lower_convs")
@@ -61,14 +43,6 @@ def other_models(path: None) -> Sides:
     }
 
 
-def phases(path: str) -> Sides:
-    wide = {"dataset_path": path, "epoch_length": 3, "phases": True, "diagnose": True} | BRIEF
-    return {
-        "wide_resnet50_2": Ours(wide),
-        "resnet50": Ours({"recipe": "synthetic-resnet50", "epoch_length": 3, "diagnose": True}),
-    }
-
-
 def learning(path: str) -> Sides:
     ours = {"dataset_path": path, "model": "resnet18", "batch_size": 64, "max_epochs": 4}
     precisions = ("fp32", "amp-bf16", "amp-fp16")
@@ -80,9 +54,7 @@ def sync(path: str) -> Sides:
     return {name: Ours(ours | {"sync": name}) for name in ("allreduce", "fp16", "powersgd", "partial")}
 
 
-RACES = {
-    race.__name__: race for race in (wide_resnet, resnet50, speed_ups, compiled, other_models, phases, learning, sync)
-}
+RACES = {race.__name__: race for race in (speed_ups, compiled, other_models, learning, sync)}
 
 
 def main(name: str, path: str | None = None, rounds: int = 3, output: str | None = None) -> None:

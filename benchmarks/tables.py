@@ -258,15 +258,19 @@ def gpu(folder: Path = HERE / "results") -> str:
     rows = []
     for side, runs in sides.items():
         if not (done := _completed(runs)):
-            rows.append([side, 0, runs[0]["status"], "", "", "", ""])
+            rows.append([side, 0, runs[0]["status"], "", "", "", "", ""])
             continue
         name, reference = _reference(side.partition(": ")[0], sides)
         pairs = [pair for pair in zip(runs, reference, strict=True) if len(_completed(pair)) == 2]
         ratio = f"{paired_ratio(*map(speeds, zip(*pairs, strict=True)))} times {name}" if pairs else ""
         use = [f"{median(run['mfu'] for run in done):.0%}" if "mfu" in done[0] else "", done[0].get("limited_by", "")]
         rate = f"{median(speeds(done)):,.0f}"
-        rows.append([labelled(side, done), len(done), rate, "" if runs is reference else ratio, *use, memory(done)])
-    return table("side, on synthetic data | runs | images/s | ratio | MFU | limited by | peak MiB", rows)
+        use += [
+            memory(done),
+            f"{median(run['total_seconds'] for run in done):.2f}" if "total_seconds" in done[0] else "",
+        ]
+        rows.append([labelled(side, done), len(done), rate, "" if runs is reference else ratio, *use])
+    return table("side, on synthetic data | runs | images/s | ratio | MFU | limited by | peak MiB | total, s", rows)
 
 
 def _completed(runs: Iterable[dict[str, Any]]) -> Runs:

@@ -6,13 +6,13 @@ python benchmarks/timm_loop.py --model resnet50 --image_size 224 --num_classes 1
 """
 
 import json
-import time
 
 import fire
 import timm
 import timm.optim
 import torch
 from baseline import HALF_TYPES, peak_memory, reset_peak_memory
+from stopwatch import Stopwatch
 
 
 def main(
@@ -24,32 +24,38 @@ def main(
     warmup_steps: int = 10,
     precision: str = "amp-fp16",
     compile: bool = False,
+    channels_last: bool = True,
     seed: int = 0,
+    progress_file: str | None = None,
 ) -> None:
     torch.manual_seed(seed)
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     network = timm.create_model(model, num_classes=num_classes, global_pool="fast")
-    network.to(device, memory_format=torch.channels_last)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    network.to(device, memory_format=layout)
     optimizer = timm.optim.create_optimizer_v2(network, "sgd", lr=1e-4)
     forward = torch.compile(network) if compile else network
-    images = torch.randn(batch_size, 3, image_size, image_size, device=device).to(memory_format=torch.channels_last)
+    images = torch.randn(batch_size, 3, image_size, image_size, device=device).to(memory_format=layout)
 
-    def seconds_for(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            optimizer.zero_grad()
-            with torch.autocast(device.type, HALF_TYPES[precision]):
-                labels = torch.randint(num_classes, (batch_size,), device=device)
-                loss = torch.nn.functional.cross_entropy(forward(images), labels)
-            loss.backward()
-            optimizer.step()
-            torch.get_device_module(device).synchronize()
-        return time.perf_counter() - start
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, HALF_TYPES.get(precision), enabled=precision in HALF_TYPES):
+            labels = torch.randint(num_classes, (batch_size,), device=device)
+            loss = torch.nn.functional.cross_entropy(forward(images), labels)
+        loss.backward()
+        optimizer.step()
+        torch.get_device_module(device).synchronize()
 
-    seconds_for(warmup_steps)
+    stopwatch = Stopwatch(progress_file, steps)
+    for _ in range(warmup_steps):
+        step()
     reset_peak_memory(device)
-    rate = steps * batch_size / seconds_for(steps)
+    stopwatch.start()
+    for _ in range(steps):
+        step()
+        stopwatch.lap()
+    rate = steps * batch_size / stopwatch.seconds
     print(json.dumps({"samples_per_second": rate, "peak_memory_bytes": peak_memory(device)}))
 
 

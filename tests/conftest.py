@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from rank_pool import rank_pool
 from support import ROOT, write_cifar
 from torchvision import datasets
 
@@ -91,6 +92,12 @@ def launch(tiny_cifar):
     yield launch
     for process in started:
         process.kill()
+
+
+@pytest.fixture(scope="session")
+def two_ranks(tmp_path_factory):
+    with rank_pool(2, tmp_path_factory.mktemp("two")) as call:
+        yield call
 
 
 @pytest.fixture

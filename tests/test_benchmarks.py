@@ -41,7 +41,7 @@ def test_the_gpu_races_have_every_side_and_only_options_that_we_take(script, mon
     ours = [side for sides in planned.values() for side in sides.values() if isinstance(side, races.Ours)]
     configs = [RunConfig(**side.options) for side in ours]
     assert tuple(planned) == script("gpu_suite").RACES
-    assert {config.precision for config in configs} == {"fp32", "tf32", "amp", "amp-fp16", "amp-bf16", "amp-o2"}
+    assert {config.precision for config in configs} == {None, "fp32", "tf32", "amp", "amp-fp16", "amp-bf16", "amp-o2"}
     assert {config.nproc_per_node for config in configs} == {None, 1, 2, 4, 6}
     wanted = {"plain loop in tf32", "plain loop, channels-last", "timm's way", "--stock", "--compile", "--cuda_graph"}
     for race in ("cifar", "resnet50"):

@@ -11,7 +11,7 @@ import secrets
 import signal
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -69,8 +69,13 @@ class _Side:
         return False
 
 
-def take_turns(trials: Sequence[Trial], deadline: float = math.inf) -> list[RunResult]:
-    """They start up together, then warm up one by one. From then on, the one that is least far takes the next turn."""
+def take_turns(
+    trials: Sequence[Trial], deadline: float = math.inf, run: Callable[..., RunResult] = run_trial
+) -> list[RunResult]:
+    """They start up together, then warm up one by one. From then on, the one that is least far takes the next turn.
+
+    The benchmarks give a `run` that starts another program.
+    """
     stop, is_short_of_memory, identity = threading.Event(), threading.Event(), secrets.token_hex(6)
 
     def should_stop() -> bool:
@@ -84,7 +89,7 @@ def take_turns(trials: Sequence[Trial], deadline: float = math.inf) -> list[RunR
             for side, trial in zip(sides, trials, strict=True):
                 record = TurnTaking(id=identity, others=[other.label for other in trials if other is not trial])
                 side.result = supervisors.submit(
-                    run_trial,
+                    run,
                     trial,
                     deadline=deadline,
                     turns=Turns(str(side.progress_file)),

@@ -1,6 +1,7 @@
 """One rank's run, from options to result. Every rank ends up with the same figures."""
 
 from contextlib import ExitStack, closing
+from itertools import islice
 
 import ignite.distributed as idist
 from torch import nn
@@ -24,6 +25,7 @@ from ignite_bench.runner.rank_checks import check_ranks_agree
 from ignite_bench.runner.recording import Recording, describe_model
 from ignite_bench.runner.resolution import resolve
 from ignite_bench.runner.turns import BEFORE_WARM_UP, Turns
+from ignite_bench.training.evaluation import evaluate
 from ignite_bench.training.learner import build_learner
 from ignite_bench.training.speed_ups import speed_up
 from ignite_bench.training.warmup import time_solo_steps, warm_up
@@ -91,6 +93,8 @@ def train(
                 learner.objective.routine.set_up(learner.model, feed)
                 recording.note_arithmetic()
                 warm_up(learner, feed.train, settings.warmup_steps)
+                if learner.objective.routine.is_timed_whole and settings.evaluate != "none":
+                    evaluate(learner, islice(feed.evaluation("test"), 1))
         recording.time_set_up()
         can_work_alone = share.ranks > 1 and settings.warmup_steps > 0 and not (settings.sync_bn or settings.inference)
         recording.note_start(time_solo_steps(learner, feed.train) if can_work_alone else None)

@@ -31,12 +31,6 @@ STRATEGIES = ["allreduce", "fp16", "powersgd", "partial"]
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    with rank_pool(2, tmp_path_factory.mktemp("two")) as call:
-        yield call
-
-
-@pytest.fixture(scope="module")
 def three_ranks(tmp_path_factory):
     with rank_pool(3, tmp_path_factory.mktemp("three")) as call:
         yield call

@@ -1,5 +1,4 @@
 import pytest
-from rank_pool import rank_pool
 from small_workloads import plain_loop, tagging
 from support import run_here
 from torch import nn
@@ -46,10 +45,9 @@ def counting_exchanges(monkeypatch, **options):
     return result.step_losses, len(exchanges)
 
 
-def test_ranks_exchange_gradients_once_a_step(run, tiny_cifar, tmp_path):
-    with rank_pool(2, tmp_path) as call:
-        job = {"dataset_path": tiny_cifar, "max_epochs": 1, "evaluate": "none"}
-        [(losses, exchanges), _] = call(counting_exchanges, batch_size=2, accumulate=3, **job)
+def test_ranks_exchange_gradients_once_a_step(run, tiny_cifar, two_ranks):
+    job = {"dataset_path": tiny_cifar, "max_epochs": 1, "evaluate": "none"}
+    [(losses, exchanges), _] = two_ranks(counting_exchanges, batch_size=2, accumulate=3, **job)
     assert losses == pytest.approx(run(model=without_batch_norm, batch_size=12).step_losses, rel=1e-5)
     assert exchanges == len(losses) == 3
 

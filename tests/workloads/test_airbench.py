@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import CPU, epoch_of, loaders_for, write_cifar
+from support import CPU, epoch_of, loaders_for, run_here, write_cifar
 from torch import nn
 from torch.nn import functional
 
@@ -186,6 +186,21 @@ def test_fp16_scales_the_mean_loss_to_the_originals_sum_and_keeps_master_weights
     full, half = ignite_bench.run(**options), ignite_bench.run(**options | {"precision": "amp-o2"})
     assert (half.config["loss_scale"], half.skipped_steps) == (1024, 0)
     assert half.step_losses == pytest.approx(full.step_losses, abs=0.05)
+
+
+def on_a_rank(monkeypatch, **options):
+    built = []
+    monkeypatch.setattr(
+        factories, "Airbench", lambda _, classes: built.append(Airbench((24,) * 3, classes)) or built[0]
+    )
+    return run_here(**options).status, [weight.detach().numpy() for weight in built[0].parameters()]
+
+
+def test_two_ranks_stay_equal_after_the_first_bias_is_frozen(cifar, two_ranks):
+    options = ON_CPU | {"dataset_path": cifar.folder, "batch_size": 6, "max_epochs": 5, "lr": 0.02, "backend": "gloo"}
+    (status, first), (_, second) = two_ranks(on_a_rank, warmup_steps=0, **options)
+    assert status == "completed"
+    np.testing.assert_equal(first, second)
 
 
 def test_the_network_is_refused_without_its_recipe(cifar):

@@ -31,14 +31,15 @@ def test_it_runs_inference(example):
 
 @pytest.mark.slow
 def test_a_sweep_over_precisions_and_ranks_has_a_plain_loops_losses_and_a_report(example):
-    flags = ["--precision=fp32,amp", "--backend=gloo", "--nproc_per_node=1,2", "--repeats=1", "--turns=false"]
+    counts = "1,2" if example.__name__ == "language_model" else "2"  # each process takes seconds to start
+    flags = ["--precision=fp32,amp", "--backend=gloo", f"--nproc_per_node={counts}", "--repeats=1", "--turns=false"]
     flags += ["--batch_size=4", f"--epoch_length={STEPS}", "--warmup_steps=1", "--device=cpu", "--threads=1"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = command("sweep", f"--workload=examples.{example.__name__}:small", *flags, "--output=out", env=environment)
     assert done.returncode == 0, done.stderr
     results = ignite_bench.compare("out").results
     assert {(each.config["precision"], each.world_size) for each in results} == {
-        (precision, ranks) for precision in ("fp32", "amp-bf16") for ranks in (1, 2)
+        (precision, int(ranks)) for precision in ("fp32", "amp-bf16") for ranks in counts.split(",")
     }
 
     def with_channels_innermost():  # dropout draws its mask in memory order

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torchvision
-from rank_pool import rank_pool
 from support import run_here
 from torch import nn
 
@@ -192,7 +191,6 @@ def as_a_rank(monkeypatch, **options):
     return run_here(model=with_a_head_left_out, max_epochs=1, device="cpu", quiet=True, **options)
 
 
-def test_a_head_that_is_left_out_does_not_stop_two_ranks(run, tiny_cifar, tmp_path):
-    with rank_pool(2, tmp_path) as call:
-        [result, _] = call(as_a_rank, dataset_path=tiny_cifar, batch_size=4, backend="gloo")
+def test_a_head_that_is_left_out_does_not_stop_two_ranks(run, tiny_cifar, two_ranks):
+    [result, _] = two_ranks(as_a_rank, dataset_path=tiny_cifar, batch_size=4, backend="gloo")
     assert result.step_losses == pytest.approx(run(model=with_a_head_left_out).step_losses, rel=1e-4)

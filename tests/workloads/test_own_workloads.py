@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from ignite.metrics import Accuracy, ConfusionMatrix, IoU, mIoU
-from rank_pool import rank_pool
 from small_workloads import Stream, Tagger, plain_loop, sentences, tagging
 from support import ROOT, run_here
 from torch import nn
@@ -28,12 +27,6 @@ TOKENS = sum(map(len, sentences(24)))
 
 def run(workload=tagging, **options):
     return ignite_bench.run(workload=workload, **QUICK | options)
-
-
-@pytest.fixture(scope="module")
-def on_two_ranks(tmp_path_factory):
-    with rank_pool(2, tmp_path_factory.mktemp("ranks")) as call:
-        yield call
 
 
 def as_a_rank(monkeypatch, workload, **options):
@@ -191,13 +184,13 @@ def test_metrics_are_those_worked_out_on_paper(capsys):
     assert "accuracy 80.00%, mIoU 0.6667 (5 samples)" in capsys.readouterr().out
 
 
-def test_on_two_ranks_every_test_sample_counts_once(on_two_ranks):
-    for result in on_two_ranks(as_a_rank, scored, lr=0):
+def test_on_two_ranks_every_test_sample_counts_once(two_ranks):
+    for result in two_ranks(as_a_rank, scored, lr=0):
         check_scores(result)
 
 
-def test_two_ranks_learn_what_a_plain_loop_does(on_two_ranks):
-    [result, _] = on_two_ranks(as_a_rank, tagging)
+def test_two_ranks_learn_what_a_plain_loop_does(two_ranks):
+    [result, _] = two_ranks(as_a_rank, tagging)
     assert result.step_losses == pytest.approx(plain_loop(tagging, 4, ranks=2), rel=1e-5)
     assert result.epochs[0]["samples"] == TOKENS
 
@@ -220,8 +213,8 @@ def test_a_stream_that_ends_is_one_epoch_and_an_endless_one_is_called_shortened(
 
 
 @pytest.mark.parametrize("divides", [False, True])
-def test_on_two_ranks_a_streams_samples_count_once_whether_or_not_it_divides_itself(divides, on_two_ranks):
-    [result, _] = on_two_ranks(as_a_rank, partial(streaming, divides), epoch_length=3)
+def test_on_two_ranks_a_streams_samples_count_once_whether_or_not_it_divides_itself(divides, two_ranks):
+    [result, _] = two_ranks(as_a_rank, partial(streaming, divides), epoch_length=3)
     assert (result.epochs[0]["samples"], result.metrics["test"]["samples"]) == (TOKENS, sum(map(len, sentences(11))))
     assert ("stream_read_by_every_rank" in [each["code"] for each in result.notices]) != divides
 
@@ -250,8 +243,8 @@ def with_a_spare():
     return tagging(model=WithASpare())
 
 
-def test_an_unused_parameter_is_named_and_two_ranks_still_learn_the_same(on_two_ranks):
-    [result, _] = on_two_ranks(as_a_rank, with_a_spare)
+def test_an_unused_parameter_is_named_and_two_ranks_still_learn_the_same(two_ranks):
+    [result, _] = two_ranks(as_a_rank, with_a_spare)
     assert result.step_losses == pytest.approx(plain_loop(with_a_spare, 4, ranks=2), rel=1e-5)
     assert any("2 parameters got no gradient in a trial step (model.spare.weight" in text for text in result.warnings)
 

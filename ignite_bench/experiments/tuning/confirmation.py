@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ignite_bench.common.errors import RunError
 from ignite_bench.experiments.tuning.field import Field
 from ignite_bench.experiments.tuning.folder import changes_of
 from ignite_bench.experiments.tuning.knobs import Changes, learning_the_same
@@ -31,8 +32,8 @@ def confirm(field: Field, sides: Sequence[Changes]) -> list[list[RunResult]]:
     while True:
         runs = [trials.of("confirmation", side) for side in sides]
         done = sorted(set.intersection(*map(set, runs)))
-        is_needed = len(done) < 2  # so it is tried even if it may be cut short
-        has_time = budget.left > seconds_for_a_repeat(field, sides) * (0.7 if is_needed else 1)
+        # The first is always tried: until then, a compiled side's cost is known only with an empty cache.
+        has_time = budget.left > seconds_for_a_repeat(field, sides) * min(len(done), 1)
         if len(done) >= max(MOST_REPEATS, field.track.plan.repeats) or not has_time:
             break
         budget.say(f"Confirming {label_of(sides[1])}, repeat {len(done) + 1}")
@@ -42,6 +43,8 @@ def confirm(field: Field, sides: Sequence[Changes]) -> list[list[RunResult]]:
             results := field.track.race(repeat, budget.left, sum(map(peak_bytes, likes)) <= room_bytes(likes[0]))
         ) is None:
             break
+        if results[0].status != "completed":
+            raise RunError(f"The starting point ran before, and has now failed. {results[0].error}")
         for side, result in zip(sides, results, strict=True):
             trials.add("confirmation", result, side, number)
     return [[side[number] for number in done] for side in runs]
