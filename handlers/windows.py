@@ -90,7 +90,9 @@ class LogWindows:
         accuracy = self._hits / sum(samples for _, samples, _ in steps) if self._hits_of else None
         epoch = epoch_of(steps, len(steps) == epoch_length, accuracy)
         if self._backlogs:
-            epoch |= {"backlog_seconds": self._backlogs, "loader_wait_seconds": self._waited}
+            epoch |= {"backlog_seconds": self._backlogs}
+        if self._backlogs or self._waited:
+            epoch |= {"loader_wait_seconds": self._waited}
         return epoch
 
     def _start_epoch(self) -> None:

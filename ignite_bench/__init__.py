@@ -1,6 +1,6 @@
 """Benchmarks the training of image classifiers, or of any workload. Importing it does not import torch."""
 
-from ignite_bench.api import attach, compare, optimize, record, report, run, sweep, tune
+from ignite_bench.api import attach, compare, optimize, predict, record, report, run, sweep, tune
 from ignite_bench.common.errors import (
     BenchError,
     CheckpointError,
@@ -37,6 +37,7 @@ __all__ = [
     "compare",
     "load",
     "optimize",
+    "predict",
     "record",
     "report",
     "run",

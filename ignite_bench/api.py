@@ -4,13 +4,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from ignite_bench.common.display import Displayable
 from ignite_bench.common.errors import Interrupted, explaining_the_file_limit
 from ignite_bench.common.files import expanded
 from ignite_bench.comparison.comparison import Comparison
-from ignite_bench.comparison.sources import Source, gather
+from ignite_bench.comparison.grouping.history import by_date
+from ignite_bench.comparison.grouping.hosts import by_host
+from ignite_bench.comparison.grouping.tags import by_tag
+from ignite_bench.comparison.page import Page
+from ignite_bench.comparison.prediction import predict_scaling
+from ignite_bench.comparison.sources import Source, all_results, gather
 from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.experiments.tuning.answer import Tuning
 from ignite_bench.experiments.tuning.budget import Budget
@@ -49,12 +54,13 @@ def run(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> R
 def sweep(dataset_path: object = None, **options: Any) -> Comparison:
     """Run every combination of the options that are lists, `repeats` times, each in a fresh process.
 
-    Results are kept only if `output` names a folder. A run that fails keeps its row, and raises nothing.
+    Results are kept only if `output` names a folder. A run that fails keeps its row, and raises nothing. Under
+    torchrun or srun, every process but the first gets None.
     """
     from ignite_bench.experiments.sweeps.running import run_sweep
 
     with explaining_the_file_limit(), _plain_interrupt():
-        return run_sweep(Sweep.from_options({"dataset_path": dataset_path, **options}))
+        return cast(Comparison, run_sweep(Sweep.from_options({"dataset_path": dataset_path, **options})))
 
 
 def tune(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> Tuning:
@@ -71,17 +77,38 @@ def tune(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> 
         return run_tuning(plan, budget)
 
 
-def compare(*results: Source) -> Comparison:
+@overload
+def compare(*results: Source, by: None = None) -> Comparison: ...
+@overload
+def compare(*results: Source, by: str) -> Page: ...
+def compare(*results: Source, by: str | None = None) -> Comparison | Page:
     """Put results side by side, with the first as the baseline.
 
-    Each argument is a RunResult, a Comparison, a file, a folder, or a list of these.
+    Each argument is a RunResult, a Comparison, a file, a folder, or a list of these. With `by`, like work is arranged
+    by "host", by "date" or by a tag instead.
     """
-    return Comparison(gather(results))
+    if by is None:
+        return Comparison(gather(results))
+    runs, arrange = all_results(results), {"host": by_host, "date": by_date}.get(by)
+    return arrange(runs) if arrange else by_tag(runs, by)
 
 
-def report(*results: Source, output: str | os.PathLike[str], overwrite: bool = False) -> Path:
+def report(*results: Source, output: str | os.PathLike[str], overwrite: bool = False, by: str | None = None) -> Path:
     """Write the comparison of `results` as .html, .md or .csv, and return the file's path."""
-    return write_report(compare(*results), expanded(output), overwrite)
+    return write_report(compare(*results, by=by), expanded(output), overwrite)
+
+
+def predict(
+    *results: Source, output: str | os.PathLike[str] | None = None, overwrite: bool = False, **options: Any
+) -> Page:
+    """Estimate throughput and efficiency at `ranks`, over links of `link_gbps`, with `ranks_per_node` and `sync`.
+
+    One of the results must be from a run with `diagnose`. Results of the same work on more ranks sharpen the estimate.
+    """
+    prediction = predict_scaling(all_results(results), options)
+    if output is not None:
+        write_report(prediction, expanded(output), overwrite)
+    return prediction
 
 
 def attach(

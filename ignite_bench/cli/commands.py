@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ignite_bench.cli.requests import Compare, Examination, Report, Request, Run, RunSweep, Tune
+from ignite_bench.cli.requests import Compare, Examination, Predict, Report, Request, Run, RunSweep, Tune
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.comparison.gate import GATES
+from ignite_bench.comparison.prediction import PREDICT_OPTIONS
 from ignite_bench.experiments.sweeps import plan
 from ignite_bench.experiments.tuning import plan as tuning
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with
@@ -88,6 +89,18 @@ class ReportCommand(StoredResultsCommand):
         return Report(results, **self.parsed(results, options))
 
 
+class PredictCommand(StoredResultsCommand):
+    def request(self, *results: str, **options: str) -> Request:
+        parsed = self.parsed(results, options)
+        return Predict(results, parsed, **{name: parsed.pop(name) for name in ("json", "debug") if name in parsed})
+
+
+_JSON = {"json": Option(Switch(), "Print JSON instead of text.")}
+_BY = {"by": Option(Text("host|date|TAG"), "Judge each host by its peers, show a history, or group by a tag.")}
+_REPORT_FILE = {
+    "output": Option(Text("PATH"), "The file: .html, .md or .csv."),
+    "overwrite": Option(Switch(), "Replace it if it exists."),
+}
 _LENGTH_BY_POSITION = ("dataset_path", "batch_size", "max_epochs")
 
 COMMANDS = {
@@ -113,16 +126,17 @@ COMMANDS = {
     "compare": CompareCommand(
         "result files or folders side by side; the first is the baseline",
         (MANY,),
-        own_options={name: option for name, (option, _) in GATES.items()}
-        | {"json": Option(Switch(), "Print JSON instead of text.")},
+        own_options={name: option for name, (option, _) in GATES.items()} | _BY | _JSON,
     ),
     "report": ReportCommand(
         "the same as a file, with charts in HTML",
         (MANY,),
-        own_options={
-            "output": Option(Text("PATH"), "The file: .html, .md or .csv."),
-            "overwrite": Option(Switch(), "Replace it if it exists."),
-        },
+        own_options=_REPORT_FILE | _BY,
+    ),
+    "predict": PredictCommand(
+        "what more ranks would give, and which link they need, from a run with --diagnose",
+        (MANY,),
+        own_options=PREDICT_OPTIONS | _JSON | _REPORT_FILE,
     ),
     "doctor": DoctorCommand(
         "what this machine and this dataset can run; with --backend, a test of each device and of their links",

@@ -4,13 +4,16 @@ import json
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ignite_bench import api
 from ignite_bench.common.console import show, show_answer
-from ignite_bench.common.errors import RunError
+from ignite_bench.common.errors import ConfigError, RunError
 from ignite_bench.common.files import new_result_path
 from ignite_bench.common.text import printable, wrapped
+from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.gate import Check
+from ignite_bench.comparison.page import Page
 from ignite_bench.experiments.sweeps.folder import default_folder
 from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.experiments.tuning import folder as tuning_folder
@@ -67,6 +70,8 @@ class RunSweep:
         from ignite_bench.experiments.sweeps.running import run_sweep  # late, as it imports torch
 
         comparison = run_sweep(self.sweep, None if self.sweep.shared.output else default_folder(self.sweep, RUNS))
+        if comparison is None:
+            return 0
         show(str(comparison), sys.stdout)
         # Finding that a setting does not fit is an answer, unless none does.
         has_answer = any(result.status == "completed" for result in comparison.results)
@@ -93,21 +98,28 @@ class Tune:
 class Compare:
     results: tuple[str, ...]
     limits: dict[str, float]
+    by: str | None = None
     json: bool = False
     debug: bool = False
 
     def execute(self) -> int:
-        comparison = api.compare(*self.results)
-        check = comparison.check(**self.limits) if self.limits else None
-        if self.json:
-            content: Record = {name: getattr(comparison, name) for name in ("verdict", "winner", "warnings")}
-            content |= {"rows": comparison.to_dicts(), "check": check and asdict(check)}
-            text = json.dumps(content, indent=1)
-        else:
-            reasons = ["", *(wrapped(printable(reason)) for reason in check.reasons)] if check else []
-            text = "\n".join([str(comparison), *reasons])
-        exit_code = check.exit_code if check else 0
-        return exit_code if show_answer(text) else exit_code or RunError.exit_code
+        if self.by and self.limits and (self.by, *self.limits) != ("host", "fail_if_slower"):
+            raise ConfigError(
+                "With --by, the only gate is --by host --fail_if_slower. For others, compare BASE and NEW."
+            )
+        comparison: Any = api.compare(*self.results, by=self.by)
+        return _answer(comparison, self.json, comparison.check(**self.limits) if self.limits else None)
+
+
+@dataclass(frozen=True)
+class Predict:
+    results: tuple[str, ...]
+    options: dict[str, Any]
+    json: bool = False
+    debug: bool = False
+
+    def execute(self) -> int:
+        return _answer(api.predict(*self.results, **self.options), self.json)
 
 
 @dataclass(frozen=True)
@@ -115,11 +127,23 @@ class Report:
     results: tuple[str, ...]
     output: str
     overwrite: bool = False
+    by: str | None = None
     debug: bool = False
 
     def execute(self) -> int:
-        show(str(api.report(*self.results, output=self.output, overwrite=self.overwrite)), sys.stdout)
+        show(str(api.report(*self.results, output=self.output, overwrite=self.overwrite, by=self.by)), sys.stdout)
         return 0
+
+
+def _answer(shown: Comparison | Page, as_json: bool, check: Check | None = None) -> int:
+    if as_json:
+        content: Record = {name: getattr(shown, name, None) for name in ("verdict", "winner", "warnings")}
+        text = json.dumps(content | {"rows": shown.to_dicts(), "check": check and asdict(check)}, indent=1)
+    else:
+        reasons = ["", *(wrapped(printable(reason)) for reason in check.reasons)] if check else []
+        text = "\n".join([str(shown), *reasons])
+    exit_code = check.exit_code if check else 0
+    return exit_code if show_answer(text) else exit_code or RunError.exit_code
 
 
 def _lacks_its_trace(result: RunResult) -> bool:

@@ -1,5 +1,6 @@
 """Quantities as people read them."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -28,6 +29,11 @@ def rate(samples_per_second: float, unit: str) -> str:
 def bare_rate(samples_per_second: float) -> str:
     decimals = 0 if samples_per_second >= 1000 else 1 if samples_per_second >= 10 else 2
     return f"{samples_per_second:,.{decimals}f}"
+
+
+def money(amount: float) -> str:
+    """In the currency of --price."""
+    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.{2 - math.floor(math.log10(amount or 1))}f}"
 
 
 def memory(size_bytes: float) -> str:

@@ -90,8 +90,8 @@ class Comparison(Displayable):
     def __str__(self) -> str:
         blocks = [
             self.title(),
-            _aligned(tables.figures_table(self.rows)),
-            *map(_aligned, self.differences()),
+            tables.aligned(tables.figures_table(self.rows)),
+            *map(tables.aligned, self.differences()),
             "\n".join(wrapped(f"Warning: {warning}") for warning in self.warnings),
             wrapped(self.verdict),
         ]
@@ -103,13 +103,3 @@ class Comparison(Displayable):
         return "\n\n".join(block for block in blocks if block)
 
     __repr__ = __str__
-
-
-def _aligned(table: Table) -> str:
-    lines = [table.header, *table.rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.rjust if name in table.numeric else str.ljust for name in table.header]
-    return "\n".join(
-        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)).rstrip()
-        for line in lines
-    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ignite_bench.common.text import few
 from ignite_bench.comparison.sides import Side
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.results.records import Record
@@ -22,6 +23,8 @@ def labels(sides: Sequence[Side]) -> list[str]:
     swept = [side.swept for side in sides]
     tags = [{TAG + key: value for key, value in side.tags.items()} for side in sides]
     facts = [s.settings | s.machine | s.swept | own | {"source": s.source} for s, own in zip(sides, tags, strict=True)]
+    for fact, side in zip(facts, sides, strict=True):
+        fact["host"] = few(side.hosts, 2) or None  # last, so that it is named only where nothing else tells
     chosen = differing(tags) + (differing(swept) if all(swept) else [])
     known = [fact for fact, side in zip(facts, sides, strict=True) if side.typical.environment]
     varied = differing(known)

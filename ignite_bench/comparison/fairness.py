@@ -1,5 +1,6 @@
 """Why a comparison may mislead. Each check gives the end of a sentence about one side, or nothing."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -41,6 +42,7 @@ def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[s
         found = [*_unfinished(side, sides)]
         if side.speeds:
             found += [*_unlike(side, baseline), *_unsteady(side), *_not_repeats(side)]
+            found += _several_hosts(side, sides)
             found += [*_stalls(side), *_unpaired(side, baseline)]
             found += _emulated(side) + _sharing(side, side in scaling)
             found += [] if has_plain_side else _depends_on_lowering(side, baseline)
@@ -130,6 +132,15 @@ def _unlike(side: Side, baseline: Side) -> Iterator[str]:
         yield "--phases differs from the baseline, and it costs a little time."
 
 
+def _several_hosts(side: Side, sides: Sequence[Side]) -> list[str]:
+    if len({host for each in sides for host in each.hosts}) < 2:
+        return []
+    like = (each for each in sides if each is not side and each.argument == side.argument and each.hosts != side.hosts)
+    if any((each.settings, each.machine, each.tags) == (side.settings, side.machine, side.tags) for each in like):
+        return ["These runs of one setting split by host, so they are not pooled. --by host says what differs."]
+    return ["Runs from several hosts are taken as repeats. --by host judges each host."] * (len(side.hosts) > 1)
+
+
 def _emulated(side: Side) -> list[str]:
     return ["The precision is emulated: its accuracy is real, but its speed says nothing about AMP."] * side.is_emulated
 
@@ -183,15 +194,26 @@ def _unsteady(side: Side) -> Iterator[str]:
         yield f"Very short: under {SHORT_SECONDS} s or {SHORT_STEPS} steps were measured. Run longer."
     long_runs = [run for run in runs if len(run.step_seconds) >= FEWEST_STEPS_FOR_A_TREND and not took_turns]
     if 2 * sum(map(_drifts, long_runs)) >= len(long_runs) > 0:
-        yield f"Drifting: step time moves by over {DRIFT:.0%} within a run. Check cooling, and --warmup_steps."
+        yield f"Drifting: step time moves by over {DRIFT:.0%} within a run. {_drift_advice(long_runs)}"
     elif 2 * sum(map(_jitters, long_runs)) >= len(long_runs) > 0:
         yield "Noisy: step times vary widely within a run. Look for other work, or try --diagnose."
 
 
-def _drifts(run: RunResult) -> bool:
+def _slowing(run: RunResult) -> float:
     third = len(run.step_seconds) // 3
-    first, last = statistics.median(run.step_seconds[:third]), statistics.median(run.step_seconds[-third:])
-    return max(first, last) > (1 + DRIFT) * min(first, last)
+    return statistics.median(run.step_seconds[-third:]) / (statistics.median(run.step_seconds[:third]) or math.inf)
+
+
+def _drifts(run: RunResult) -> bool:
+    return not 1 / (1 + DRIFT) <= (_slowing(run) or 1) <= 1 + DRIFT
+
+
+def _drift_advice(runs: Sequence[RunResult]) -> str:
+    if any("thermal" in reason for run in runs for gpu in run.telemetry for reason in gpu.get("throttle_reasons", ())):
+        return "A GPU reached its thermal limit, so check cooling."
+    if all(_slowing(run) < 1 for run in filter(_drifts, runs)):
+        return "The steps get faster, so raise --warmup_steps."
+    return "Look for other work on the machine."
 
 
 def _jitters(run: RunResult) -> bool:

@@ -104,7 +104,7 @@ def spread(values: Sequence[float]) -> float:
 
 
 def _margin(variance: float, count: int, level: float) -> float:
-    return _quantile(count - 1, level) * math.sqrt(variance / count)
+    return student_factor(count - 1, level) * math.sqrt(variance / count)
 
 
 def _welch_margin(variance: float, count: int, other_variance: float, other_count: int, level: float) -> float:
@@ -112,11 +112,11 @@ def _welch_margin(variance: float, count: int, other_variance: float, other_coun
     if (total := own + other) == 0:
         return 0.0
     freedom = 1 / ((own / total) ** 2 / (count - 1) + (other / total) ** 2 / (other_count - 1))
-    return _quantile(freedom, level) * math.sqrt(total)
+    return student_factor(freedom, level) * math.sqrt(total)
 
 
 @lru_cache(maxsize=64)
-def _quantile(degrees_of_freedom: float, level: float) -> float:
+def student_factor(degrees_of_freedom: float, level: float) -> float:
     from scipy.special import stdtrit  # late, to keep --help quick; scipy.stats would take a second more
 
     return float(stdtrit(degrees_of_freedom, (1 + level) / 2))

@@ -62,6 +62,7 @@ class Row:
             "unit": side.unit,
             "tags": side.typical.config.get("tags"),
             **{f"latency_{name}_seconds": side.latency(name) for name in ("p50", "p99")},
+            **{name: side.cost(name) for name in ("cost_per_million_samples", "cost_to_accuracy")},
         }
 
 

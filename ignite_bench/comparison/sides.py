@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from ignite_bench.common.text import printable
+from ignite_bench.comparison.outliers import judge
 from ignite_bench.options.callables import FROM_PYTHON
 from ignite_bench.options.command_line import as_typed, command_line
 from ignite_bench.options.config import OPTIONS, UNSET, options_with, without
 from ignite_bench.options.option import Trait
-from ignite_bench.results.labels import caveats_of, hardware_words, unit_of
+from ignite_bench.results.labels import caveats_of, hardware_words, host_of, unit_of
 from ignite_bench.results.records import LARGEST, Device, Record
 from ignite_bench.results.result import RunResult
 
@@ -72,6 +73,10 @@ class Side:
     def caveats(self) -> list[str]:
         return list(dict.fromkeys(caveat for run in self.timed for caveat in caveats_of(run)))
 
+    @cached_property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(host_of, self.runs))))
+
     @property
     def is_emulated(self) -> bool:
         return self.typical.emulated
@@ -130,6 +135,11 @@ class Side:
         """Only if every run reached the target: the mean of those that did would flatter the side."""
         reached = self.summaries("seconds_to_accuracy")
         return fmean(reached) if reached and len(reached) == len(self.timed) else None
+
+    def cost(self, name: str) -> float | None:
+        """Only if every run has it."""
+        costs = list(filter(None, self.summaries(name)))
+        return geometric_mean(costs) if costs and len(costs) == len(self.timed) else None
 
     @cached_property
     def accuracies(self) -> dict[object, float]:
@@ -192,7 +202,8 @@ def group(runs: Iterable[RunResult], source: str, argument: int, is_folder: bool
     return [
         Side(source, argument, is_folder, same, _missing_repeats(alike) if is_folder else 0)
         for alike in by_setting.values()
-        for same in _by_machine(alike)
+        for on_one_kind in _by_machine(alike)
+        for same in _by_host(on_one_kind)
     ]
 
 
@@ -210,6 +221,20 @@ def _by_machine(runs: list[RunResult]) -> Iterable[list[RunResult]]:
         known = run if run.environment else first
         machine = frozenset(item for item in machine_of(known).items() if item[0] not in INCIDENTAL)
         groups.setdefault((machine, known.dataset.get("fingerprint")), []).append(run)
+    return groups.values()
+
+
+def _by_host(runs: list[RunResult]) -> Iterable[list[RunResult]]:
+    """A host that stands out gets a side of its own: pooled, it would pass for noise."""
+    speeds: dict[str, list[float]] = {}
+    for run in runs:
+        if (host := host_of(run)) and run.status == "completed" and (speed := run.summary.get("samples_per_second")):
+            speeds.setdefault(host, []).append(speed)
+    standings = judge(list(speeds.values())).standings if len(speeds) > 1 else []
+    apart = [host for host, standing in zip(speeds, standings, strict=False) if standing in ("slow", "fast")]
+    groups: dict[str | None, list[RunResult]] = {host: [] for host in (None, *apart)}
+    for run in runs:
+        groups[host_of(run) if host_of(run) in groups else None].append(run)
     return groups.values()
 
 

@@ -33,7 +33,18 @@ def gather(sources: Sequence[Source]) -> list[Side]:
         pools.setdefault(None if is_pooled else number, new).runs.extend(_results_in(source))
     if not pools or not all(pool.runs for pool in pools.values()):
         raise ConfigError("There is nothing to compare. Give result files, or folders that hold them.")
+    if any(run.examination for pool in pools.values() for run in pool.runs):
+        raise ConfigError(
+            "What doctor has stored is compared across machines or over time. Add --by host or --by date."
+        )
     return [side for p in pools.values() for side in group(_each_once(p.runs), p.source, p.argument, p.is_folder)]
+
+
+def all_results(sources: Sequence[Source]) -> list[RunResult]:
+    """Each once, wherever it came from."""
+    if not (runs := _each_once(_results_in(sources))):
+        raise ConfigError("There is nothing to compare. Give result files, or folders that hold them.")
+    return runs
 
 
 def results_in_folder(folder: Path) -> list[RunResult]:

@@ -47,6 +47,8 @@ def figures_table(rows: Sequence[Row]) -> Table:
         "accuracy": lambda row: None if row.accuracy is None else f"{row.accuracy:.1%}",
         "change, points (95%)": lambda row: row.accuracy_change and row.accuracy_change.times(100).format("+.1f"),
         "time to accuracy": _time_to_accuracy,
+        "cost per million": lambda row: (cost := row.side.cost("cost_per_million_samples")) and units.money(cost),
+        "cost to accuracy": lambda row: (cost := row.side.cost("cost_to_accuracy")) and units.money(cost),
         "notes": lambda row: _notes(row, shared, names_unit=rate_title(rows) == MIXED_RATES),
     }
     cells = {name: [printable(cell(row) or "") for row in rows] for name, cell in columns.items()}
@@ -98,3 +100,13 @@ def _notes(row: Row, shared: Sequence[str], names_unit: bool) -> str:
     if row.speed_up and not row.speed_up.excludes(1):
         notes.append(same_within(row.speed_up) if outcome_of(row.speed_up) == "same" else outcome_of(row.speed_up))
     return ", ".join(notes)
+
+
+def aligned(table: Table) -> str:
+    lines = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.rjust if name in table.numeric else str.ljust for name in table.header]
+    return "\n".join(
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)).rstrip()
+        for line in lines
+    )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ignite_bench.common import units
 from ignite_bench.comparison.amp_gain import explain_little_gain
+from ignite_bench.comparison.cost import cheapest
 from ignite_bench.comparison.intervals import MOST_REPEATS, Ratio
 from ignite_bench.comparison.pairing import speed_ratio
 from ignite_bench.comparison.rows import SAME_WITHIN, Row, decimals_for, outcome_of, same_within
@@ -53,7 +54,7 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     else:
         sentences = [f"The fastest{unfinished_aside(best, rows)} is {best.label}{caveats(best)}."]
         sentences += [_against(best, baseline)] if best is not baseline else []
-    sentences += explain_little_gain(rows)
+    sentences += explain_little_gain(rows) + cheapest(rows)
     if worse := [row.label for row in rows if row.accuracy_change and (row.accuracy_change.high or 0) < 0]:
         sentences.append(f"Accuracy is significantly lower for {'; '.join(worse)}.")
     return sentences

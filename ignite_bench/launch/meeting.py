@@ -69,6 +69,15 @@ class Meeting:
         """The network interface that connects the nodes. Ask once all have arrived."""
         return network.interface_towards(self._read("ignite_bench/address") or LOOPBACK)
 
+    def tell(self, key: str, text: str) -> None:
+        self._store.set(f"told/{key}", text)
+
+    def hear(self, key: str) -> str:
+        """Waits for as long as the host answers."""
+        while not (text := self._read(f"told/{key}")):
+            time.sleep(POLL_SECONDS)
+        return text
+
     def post(self, failure: Failure) -> None:
         self._store.patience = SHORT_PATIENCE
         with suppress(DistError):  # `failures` reports a lost store

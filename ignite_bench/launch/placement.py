@@ -54,7 +54,7 @@ def place(config: RunConfig, cpu_command: Callable[[], str] | None = None) -> tu
 
     `cpu_command` gives the line to offer where there is no GPU, if the command is not a single run.
     """
-    placement, step = _from_torchrun(config), current_step()
+    placement, step = from_torchrun(config), current_step()
     if not (placement or config.backend or config.nproc_per_node or config.nnodes):
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             raise ConfigError("This process already belongs to a process group. Give backend, or leave the group.")
@@ -105,7 +105,7 @@ def _from_options(config: RunConfig, nodes: int, per_node: int) -> Placement:
     )
 
 
-def _from_torchrun(config: RunConfig) -> Placement | None:
+def from_torchrun(config: RunConfig) -> Placement | None:
     """Other launchers set the same variables."""
     if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         return None
@@ -131,13 +131,19 @@ def _from_slurm(config: RunConfig, step: Step) -> tuple[RunConfig, Placement]:
         per_task = config.nproc_per_node or 1
     else:
         _check_ranks_per_node(config, step.tasks_here)
+    address, port = slurm_master(config, step)
     return config, Placement(
         world_size=step.tasks * per_task,
         ranks=range(step.task * per_task, (step.task + 1) * per_task),
         first_local_rank=0 if gpus == 1 else step.local_task,  # with --gpus-per-task, each sees only its own
-        master_addr=config.master_addr or os.environ.get("MASTER_ADDR") or step.first_host,
-        master_port=config.master_port or launcher_number("MASTER_PORT", step.port),
+        master_addr=address,
+        master_port=port,
     )
+
+
+def slurm_master(config: RunConfig, step: Step) -> tuple[str, int]:
+    address = config.master_addr or os.environ.get("MASTER_ADDR") or step.first_host
+    return address, config.master_port or launcher_number("MASTER_PORT", step.port)
 
 
 def _beside_other_tasks(config: RunConfig, step: Step) -> RunConfig:
@@ -150,7 +156,7 @@ def _beside_other_tasks(config: RunConfig, step: Step) -> RunConfig:
 
 def slurm_notices(config: RunConfig, given_options: Record) -> Iterator[Notice]:
     """For a `config` that `place` has filled in."""
-    if (step := current_step()) is None or _from_torchrun(config):
+    if (step := current_step()) is None or from_torchrun(config):
         return
     if step.tasks_here > 1 and not config.backend:
         yield notice("separate_slurm_tasks", tasks=step.tasks_here)

@@ -12,6 +12,7 @@ import psutil
 import torch
 import torchvision
 
+from ignite_bench.common.host import host_name
 from ignite_bench.common.version import VERSION
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.machine.cgroups import cpu_quota
@@ -68,7 +69,10 @@ def describe_environment(device: torch.device) -> Environment:
 
 
 def describe_rank(rank: int, device: torch.device) -> Rank:
-    return {"rank": rank, "host": socket.gethostname(), "device": str(device), "name": device_name(device)}
+    """Every rank must call it. A host whose name is left out gets a number, so that hosts can still be counted."""
+    hosts = list(dict.fromkeys(from_all_ranks(socket.gethostname())))
+    host = host_name() or f"node {hosts.index(socket.gethostname())}"
+    return {"rank": rank, "host": host, "device": str(device), "name": device_name(device)}
 
 
 def describe_device(device: torch.device) -> Device:

@@ -30,6 +30,11 @@ READINGS: dict[str, Callable[[Any, Any], float]] = {
     "sm_clock_mhz": lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
     "memory_clock_mhz": lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM),
     "power_watts": lambda nvml, gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    "power_limit_watts": lambda nvml, gpu: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
+    "temperature_celsius": lambda nvml, gpu: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+    "pcie_width": lambda nvml, gpu: nvml.nvmlDeviceGetCurrPcieLinkWidth(gpu),
+    "pcie_most_width": lambda nvml, gpu: nvml.nvmlDeviceGetMaxPcieLinkWidth(gpu),
+    "pcie_generation": lambda nvml, gpu: nvml.nvmlDeviceGetCurrPcieLinkGeneration(gpu),
     "throttle_bits": lambda nvml, gpu: _throttle_bits(nvml, gpu),
     "corrected_ecc_errors": lambda nvml, gpu: nvml.nvmlDeviceGetTotalEccErrors(
         gpu, nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, nvml.NVML_VOLATILE_ECC
@@ -88,6 +93,10 @@ class Telemetry:
         finally:
             self._training.clear()
 
+    @property
+    def is_sampling(self) -> bool:
+        return self._thread is not None
+
     def close(self) -> None:
         self._closed.set()
         if self._thread:
@@ -95,9 +104,9 @@ class Telemetry:
 
     def reports(self, samples_per_second: float) -> list[GpuReport]:
         """One for each GPU of which NVML said anything. Every rank must call it, with the rate of all together."""
-        return list(filter(None, from_all_ranks(self._report(samples_per_second / idist.get_world_size()))))
+        return list(filter(None, from_all_ranks(self.report(samples_per_second / idist.get_world_size()))))
 
-    def _report(self, samples_per_second: float) -> GpuReport | None:
+    def report(self, samples_per_second: float) -> GpuReport | None:
         samples = {name: list(values) for name, values in self._samples.items() if values}
         if not samples:
             return None

@@ -177,12 +177,14 @@ class DeviceOptions(Generic[Open]):
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions(Generic[Open]):
-    output: str | None = option(Text("PATH"), T.DESTINATION)
+    output: str | None = option(Text("PATH"), T.DESTINATION | T.FOR_DOCTOR)
     """The result file. Default: a new file under runs/ (from Python, no file)."""
-    overwrite: bool = option(Switch(), T.DESTINATION, default=False)
+    overwrite: bool = option(Switch(), T.DESTINATION | T.FOR_DOCTOR, default=False)
     """Replace existing results, traces and checkpoints."""
-    tags: str | None = option(Tags(), T.DESTINATION)
+    tags: str | None = option(Tags(), T.DESTINATION | T.FOR_DOCTOR)
     """Stored in the result. Runs with other tags are other sides of a comparison, and are named by them."""
+    price: float | None = option(Number(zero_allowed=False, below=1e9), T.DESTINATION)
+    """What all of the run's machines cost for an hour, in any currency. Gives the cost per million samples."""
     phases: bool | Open = option(Switch())
     """Time the phases of a step, at a small cost in throughput."""
     diagnose: bool = option(Switch(), T.OUTPUT | T.ON_FOR_ALL_RANKS, default=False)

@@ -146,23 +146,24 @@ CHARTS = (
 def svg_charts(rows: Rows) -> list[tuple[str, str]]:
     """Each chart's title and its SVG element."""
     drawn = []
-    with _styled() as figure_class:
+    with styled() as figure_class:
         for chart in CHARTS:
             if own := chart.rows_of(rows):
                 figure = figure_class(figsize=(WIDTH, chart.height(own)), layout="constrained")
                 chart.draw(figure.subplots(), own)
-                figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(_SVG_METADATA))
-                drawn.append((chart.title, "<svg" + text.getvalue().partition("<svg")[2]))
+                drawn.append((chart.title, as_svg(figure)))
     return drawn
 
 
-_SVG_METADATA = ("Creator", "Date", "Format", "Type")
+def as_svg(figure: Any) -> str:
+    figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return "<svg" + text.getvalue().partition("<svg")[2]
 
 
 def one_figure(rows: Rows, title: str) -> Any:
     charts = [(chart, own) for chart in CHARTS if (own := chart.rows_of(rows))]
     lines, height = math.ceil(len(charts) / 2) or 1, max((chart.height(own) for chart, own in charts), default=1)
-    with _styled() as figure_class:
+    with styled() as figure_class:
         figure = figure_class(figsize=(2 * WIDTH, lines * (height + 0.3)), layout="constrained")
         figure.suptitle(textwrap.fill(title, 110))
         for (chart, own), panel in zip(charts, figure.subfigures(lines, 2).flat, strict=False):
@@ -173,7 +174,7 @@ def one_figure(rows: Rows, title: str) -> Any:
 
 
 @contextmanager
-def _styled() -> Iterator[Any]:
+def styled() -> Iterator[Any]:
     """Without pyplot, which would choose a backend and keep every figure."""
     with import_extra("matplotlib", "A chart").rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text

@@ -6,9 +6,11 @@ from importlib.resources import files
 
 from ignite_bench.common.text import printable
 from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.page import Page
 from ignite_bench.comparison.tables import Table, figures_table
 from ignite_bench.reports import sections
 from ignite_bench.reports.charts import MOST_ROWS, svg_charts
+from ignite_bench.reports.page_charts import svg_chart
 
 HEAD = """<!doctype html>
 <html lang="en">
@@ -20,28 +22,40 @@ HEAD = """<!doctype html>
 
 
 def page(comparison: Comparison) -> str:
-    style = files("ignite_bench.reports").joinpath("page.css").read_text()
     days = sorted(printable(run.started_at[:10]) for run in comparison.results)
     when = days[0] if days[0] == days[-1] else f"{days[0]} to {days[-1]}"
     parts = [
-        HEAD,
-        element("title", comparison.title()),
-        f"<style>\n{style}</style>\n</head>\n<body>",
-        element("p", f"ignite_bench report · measured {when}", "kicker"),
-        element("h1", comparison.title()),
         element("p", comparison.verdict, "verdict"),
         f'<div class="scrolls">{table(figures_table(comparison.rows), "figures")}</div>',
         bullets(comparison.warnings, "warnings"),
         *_charts(comparison),
         *_section("What limits it", (element("h3", t) + bullets(found) for t, found in sections.diagnoses(comparison))),
+        *_section(
+            "Published by others", (element("h3", t) + bullets(own) for t, own in sections.published(comparison))
+        ),
         *_section("Settings and environment", _facts(comparison)),
         *_section(
             "Repeat it", (element("h3", t) + element("pre", "\n".join(c)) for t, c in sections.commands(comparison))
         ),
-        element("footer", sections.METHOD),
-        "</body>\n</html>\n",
     ]
-    return "\n".join(part for part in parts if part)
+    return _document(comparison.title(), f"ignite_bench report · measured {when}", parts, sections.METHOD)
+
+
+def page_of_blocks(shown: Page) -> str:
+    parts = [element("p", shown.verdict, "verdict"), bullets(list(map(printable, shown.warnings)), "warnings")]
+    for block in shown.blocks:
+        parts += [element("h2", printable(block.title))] * bool(block.title)
+        parts += [f'<div class="charts"><figure>{svg_chart(block)}</figure></div>'] if block.points else []
+        parts += [f'<div class="scrolls">{table(block.table, "figures")}</div>']
+        parts += [element("p", printable(note)) for note in block.notes]
+    return _document(shown.title(), "ignite_bench report", parts, shown.method)
+
+
+def _document(title: str, kicker: str, parts: list[str], method: str) -> str:
+    style = files("ignite_bench.reports").joinpath("page.css").read_text()
+    head = [HEAD, element("title", title), f"<style>\n{style}</style>\n</head>\n<body>"]
+    body = [element("p", kicker, "kicker"), element("h1", title), *parts, element("footer", method)]
+    return "\n".join(filter(None, [*head, *body, "</body>\n</html>\n"]))
 
 
 def element(tag: str, text: str, css_class: str = "") -> str:

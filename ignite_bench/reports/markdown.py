@@ -2,7 +2,9 @@
 
 import re
 
+from ignite_bench.common.text import printable
 from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.page import Page
 from ignite_bench.comparison.tables import Table, figures_table
 from ignite_bench.reports import sections
 
@@ -17,10 +19,20 @@ def document(comparison: Comparison) -> str:
         blocks += ["## Warnings", _bullets(comparison.warnings)]
     if diagnoses := sections.diagnoses(comparison):
         blocks += ["## What limits it", *(f"### {escape(title)}\n\n{_bullets(found)}" for title, found in diagnoses)]
+    if published := sections.published(comparison):
+        blocks += ["## Published by others", *(f"### {escape(title)}\n\n{_bullets(own)}" for title, own in published)]
     blocks += ["## Settings and environment", *map(table, comparison.differences() + sections.shared_facts(comparison))]
     if commands := sections.commands(comparison):
         blocks += ["## Repeat it", *(f"{escape(title)}\n\n{_code(lines)}" for title, lines in commands)]
     return "\n\n".join([*blocks, sections.METHOD]) + "\n"
+
+
+def document_of_blocks(page: Page) -> str:
+    parts = [f"# {escape(page.title())}", escape(page.verdict), _bullets(list(map(printable, page.warnings)))]
+    for block in page.blocks:
+        parts += [f"## {escape(printable(block.title))}"] * bool(block.title)
+        parts += [table(block.table), *(escape(printable(note)) for note in block.notes)]
+    return "\n\n".join(filter(None, [*parts, page.method])) + "\n"
 
 
 def escape(text: str) -> str:

@@ -5,29 +5,32 @@ from typing import Any
 
 from ignite_bench.common.extras import import_extra
 from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.page import Page
 from ignite_bench.comparison.sources import gather
 from ignite_bench.comparison.tables import figures_table
 from ignite_bench.reports import html, sections
 from ignite_bench.reports.charts import one_figure
+from ignite_bench.reports.page_charts import page_figure
 from ignite_bench.results.result import RunResult
 
 
-def to_html(shown: RunResult | Comparison) -> str:
-    comparison = _as_comparison(shown)
-    parts = [
-        html.element("b", comparison.title()),
-        html.table(figures_table(comparison.rows)),
-        html.element("p", comparison.verdict),
-        *(html.element("b", title) + html.bullets(findings) for title, findings in sections.diagnoses(comparison)),
-        html.bullets([f"Warning: {warning}" for warning in comparison.warnings]),
-    ]
+def to_html(shown: RunResult | Comparison | Page) -> str:
+    answer = shown if isinstance(shown, Page) else _as_comparison(shown)
+    if isinstance(answer, Page):
+        tables = [html.element("p", b.title) + html.table(b.table) + html.bullets([*b.notes]) for b in answer.blocks]
+        findings = []
+    else:
+        tables = [html.table(figures_table(answer.rows))]
+        findings = [html.element("b", title) + html.bullets(found) for title, found in sections.diagnoses(answer)]
+    parts = [html.element("b", answer.title()), *tables, html.element("p", answer.verdict), *findings]
+    parts.append(html.bullets([f"Warning: {warning}" for warning in answer.warnings]))
     # These classes keep Jupyter from reading dollars in names as formulas.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def plot(shown: RunResult | Comparison) -> Any:
-    comparison = _as_comparison(shown)
-    figure = one_figure(comparison.rows, comparison.title())
+def plot(shown: RunResult | Comparison | Page) -> Any:
+    answer = shown if isinstance(shown, Page) else _as_comparison(shown)
+    figure = page_figure(answer) if isinstance(answer, Page) else one_figure(answer.rows, answer.title())
 
     def as_png() -> bytes:
         figure.savefig(picture := io.BytesIO(), format="png")
@@ -37,8 +40,10 @@ def plot(shown: RunResult | Comparison) -> Any:
     return figure
 
 
-def to_frame(shown: RunResult | Comparison) -> Any:
+def to_frame(shown: RunResult | Comparison | Page) -> Any:
     pandas = import_extra("pandas", "to_frame()")
+    if isinstance(shown, Page):
+        return pandas.DataFrame(shown.to_dicts())
     if isinstance(shown, Comparison):
         return pandas.DataFrame(shown.to_dicts()).set_index("setting")
     frame = pandas.json_normalize(shown.epochs, sep="_")

@@ -4,6 +4,7 @@ from ignite_bench.common.text import printable
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sides import repeat_command
 from ignite_bench.comparison.tables import Table, shared_table
+from ignite_bench.results.published import published_lines
 
 METHOD = (
     "Throughput is all images, or other units, over all measured time, data loading included; "
@@ -21,6 +22,11 @@ def diagnoses(comparison: Comparison) -> list[tuple[str, list[str]]]:
             findings = [printable(finding) for finding in diagnosis["findings"]]
             found.append((printable(f"{row.label}: {diagnosis['verdict']}"), findings))
     return found
+
+
+def published(comparison: Comparison) -> list[tuple[str, list[str]]]:
+    found = ((row, published_lines(row.side.typical)) for row in comparison.rows if row.speed)
+    return [(printable(row.label), lines) for row, lines in found if lines]
 
 
 def shared_facts(comparison: Comparison) -> list[Table]:

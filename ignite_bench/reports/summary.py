@@ -10,6 +10,7 @@ from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.results.labels import MOST_CLASSES_NAMED, caveats_of, hardware_words, size_words, title_of, unit_of
 from ignite_bench.results.limits import launch_remedy
+from ignite_bench.results.published import published_lines
 from ignite_bench.results.result import RunResult
 
 LABEL_WIDTH = 15
@@ -29,6 +30,7 @@ def format_summary(result: RunResult) -> str:
         table([*_speed_rows(result), *_learning_rows(result)]),
         table(_phase_rows(result)),
         _diagnosis(result),
+        _published(result),
         table(_setting_rows(result)),
         "\n".join(wrapped(f"Warning: {text}") for text in result.warnings),
     ]
@@ -40,6 +42,13 @@ def _diagnosis(result: RunResult) -> str:
         return ""
     findings = (wrapped(finding, "  ") for finding in result.diagnosis["findings"])
     return "\n".join([f"Diagnosis: {result.diagnosis['verdict']}", *findings])
+
+
+def _published(result: RunResult) -> str:
+    title, *lines = published_lines(result) or [""]
+    return "\n".join(
+        [wrapped(title), *(f"    {line}" if line.startswith("python") else wrapped(line, "  ") for line in lines)]
+    )
 
 
 def table(rows: Rows) -> str:
@@ -83,6 +92,7 @@ def _speed_rows(result: RunResult) -> Rows:
         ("Warm-up", f"{units.duration(result.warmup_seconds)} ({warmup_steps}, outside the clock)"),
         ("Peak memory", f"{units.memory(peak)} {memory_kind}" if peak else "not measured, as no epoch finished"),
         *_energy_rows(result),
+        *_cost_rows(result),
     ]
 
 
@@ -124,6 +134,15 @@ def _energy_rows(result: RunResult) -> Rows:
     if len(joules) < result.world_size:
         return []
     return [("GPU energy", f"{sum(joules) / len(joules):.3g} J per {unit_of(result).removesuffix('s')}")]
+
+
+def _cost_rows(result: RunResult) -> Rows:
+    if not (cost := result.summary.get("cost_per_million_samples")):
+        return []
+    text = f"{units.money(cost)} per million {unit_of(result)}"
+    if to_accuracy := result.summary.get("cost_to_accuracy"):
+        text += f", and {units.money(to_accuracy)} to the target"
+    return [("Cost", f"{text}, at {result.config['price']:g} an hour")]
 
 
 def _learning_rows(result: RunResult) -> Rows:

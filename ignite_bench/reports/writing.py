@@ -9,13 +9,14 @@ from ignite_bench.common.errors import ConfigError
 from ignite_bench.common.files import check_writable, write_atomically
 from ignite_bench.common.text import printable
 from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.page import Page
 from ignite_bench.reports import html, markdown
 
 
-def as_csv(comparison: Comparison) -> str:
+def as_csv(comparison: Comparison | Page) -> str:
     rows = comparison.to_dicts()
     writer = csv.writer(text := io.StringIO())
-    writer.writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
+    writer.writerows([*rows[:1], *(map(_cell, row.values()) for row in rows)])
     return text.getvalue()
 
 
@@ -26,12 +27,16 @@ def _cell(value: object) -> object:
     return f"'{printable(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else printable(value)
 
 
-FORMATS: dict[str, Callable[[Comparison], str]] = {".html": html.page, ".md": markdown.document, ".csv": as_csv}
+FORMATS: dict[str, tuple[Callable[[Comparison], str], Callable[[Page], str]]] = {
+    ".html": (html.page, html.page_of_blocks),
+    ".md": (markdown.document, markdown.document_of_blocks),
+    ".csv": (as_csv, as_csv),
+}
 
 
-def write_report(comparison: Comparison, path: Path, overwrite: bool) -> Path:
+def write_report(shown: Comparison | Page, path: Path, overwrite: bool) -> Path:
     if (render := FORMATS.get(path.suffix.lower())) is None:
         raise ConfigError(f"--output {path} names no format. End it in {', '.join(FORMATS)}.")
     check_writable(path, overwrite)
-    write_atomically(path, render(comparison).encode(), overwrite)
+    write_atomically(path, (render[1](shown) if isinstance(shown, Page) else render[0](shown)).encode(), overwrite)
     return path

@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple
 
+from ignite_bench.common.host import host_name
 from ignite_bench.results.faults import find_faults
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Epoch, Notice, Record, Status
@@ -51,7 +52,7 @@ class ResultBuilder:
         empty: Record = {name: {} for name in ("config", "environment", "dataset", "summary", "metrics")}
         empty |= {name: [] for name in ("warnings", "notices", "epochs", "step_seconds", "step_losses")}
         empty |= {"status": "running", "world_size": 1, "emulated": False, "warmup_seconds": 0.0, "skipped_steps": 0}
-        empty |= {"started_at": now(), "run_id": secrets.token_hex(6)}
+        empty |= {"started_at": now(), "run_id": secrets.token_hex(6), "host": host_name()}
         self.known = RunResult(**empty | fields)
         self.stage: Stage = "checking"
         self.steps: list[Step] = []
@@ -101,7 +102,7 @@ class ResultBuilder:
     def from_state_dict(cls, state: Record) -> "ResultBuilder":
         stored = {name: value for name, value in state["fields"].items() if name in RunResult.__dataclass_fields__}
         uncoded = [notice("from_checkpoint", warning=text) for text in stored.pop("warnings")]
-        builder = cls(**{"notices": uncoded} | stored)
+        builder = cls(**{"notices": uncoded, "host": None} | stored)
         builder.steps, builder.epochs = state["steps"], state["epochs"]
         return builder
 

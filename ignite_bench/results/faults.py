@@ -1,15 +1,26 @@
 """The notices that follow from a result's own figures. They are derived anew for each state of a run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median
 
 from ignite_bench.results.notices import notice
-from ignite_bench.results.records import GpuReport, Notice
+from ignite_bench.results.records import GpuReport, Notice, Record
 from ignite_bench.results.result import RunResult
 from ignite_bench.results.stragglers import straggler_notices
 
 MANY_SKIPPED_STEPS = 0.1
 POWER_CAP = "power cap"  # a busy GPU is normally at it
 FAULT_READINGS = ("other_processes", "uncorrected_ecc_errors", "corrected_ecc_errors")
+GPU_FACTS: dict[str, tuple[str, Callable[[list[float]], float]]] = {
+    "sm_clock_mhz": ("SM clock, MHz", min),
+    "memory_clock_mhz": ("memory clock, MHz", min),
+    "power_limit_watts": ("power limit, W", min),
+    "temperature_celsius": ("temperature, °C", max),
+    "pcie_width": ("PCIe width", min),
+    "pcie_generation": ("PCIe generation", min),
+    "uncorrected_ecc_errors": ("uncorrected ECC errors", max),
+    "other_processes": ("other processes on the GPU", max),
+}
 
 
 def find_faults(result: RunResult, counted_steps: int) -> Iterator[Notice]:
@@ -24,17 +35,31 @@ def find_faults(result: RunResult, counted_steps: int) -> Iterator[Notice]:
     if empty := [split for split, scores in result.metrics.items() if not scores["samples"]]:
         yield notice("nothing_evaluated", splits=empty)
     for gpu in result.telemetry:
-        others, uncorrected, corrected = (gpu["samples"].get(name, [0]) for name in FAULT_READINGS)
-        if reasons := [reason for reason in gpu["throttle_reasons"] if reason != POWER_CAP]:
-            yield notice("gpu_throttled", rank=gpu["rank"], reasons=reasons)
-        if any(others):
-            yield notice("gpu_shared", rank=gpu["rank"], others=max(others))
-        if any(uncorrected):
-            yield notice("uncorrected_ecc", rank=gpu["rank"], errors=max(uncorrected))
-        if corrected[-1] > corrected[0]:
-            yield notice("corrected_ecc", rank=gpu["rank"], errors=corrected[-1] - corrected[0])
+        yield from gpu_notices(gpu)
     if result.skipped_steps > MANY_SKIPPED_STEPS * counted_steps:
         yield notice("skipped_steps", skipped=result.skipped_steps, steps=counted_steps)
+
+
+def gpu_notices(gpu: GpuReport) -> Iterator[Notice]:
+    others, uncorrected, corrected = (gpu["samples"].get(name, [0]) for name in FAULT_READINGS)
+    if reasons := [reason for reason in gpu["throttle_reasons"] if reason != POWER_CAP]:
+        yield notice("gpu_throttled", rank=gpu["rank"], reasons=reasons)
+    if any(others):
+        yield notice("gpu_shared", rank=gpu["rank"], others=max(others))
+    if any(uncorrected):
+        yield notice("uncorrected_ecc", rank=gpu["rank"], errors=max(uncorrected))
+    if corrected[-1] > corrected[0]:
+        yield notice("corrected_ecc", rank=gpu["rank"], errors=corrected[-1] - corrected[0])
+
+
+def gpu_facts(gpus: Sequence[GpuReport]) -> Record:
+    """For holding one machine against others: each reading's median, on the GPU where that is worst."""
+    facts: Record = {}
+    for name, (words, worst) in GPU_FACTS.items():
+        if medians := [median(samples) for gpu in gpus if (samples := gpu.get("samples", {}).get(name))]:
+            facts[words] = float(worst(medians))
+    reasons = sorted({reason for gpu in gpus for reason in gpu.get("throttle_reasons", ())} - {POWER_CAP})
+    return facts | ({"throttling": " and ".join(reasons) or None} if gpus else {})
 
 
 def only_faults(gpu: GpuReport) -> GpuReport:

@@ -23,6 +23,12 @@ def unit_of(result: RunResult) -> str:
     return result.unit or ("samples" if result.config.get("own_engine") else "images")
 
 
+def host_of(result: RunResult) -> str | None:
+    """All of them, for a run on several."""
+    hosts = dict.fromkeys(rank["host"] for rank in result.ranks)
+    return "+".join(hosts) if len(hosts) > 1 and result.host else result.host
+
+
 def title_of(result: RunResult) -> str:
     config, ranks = result.config, result.world_size
     batch = f"batch {config['batch_size']}" + f" x {config.get('accumulate')} accumulated" * (

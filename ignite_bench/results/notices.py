@@ -79,8 +79,7 @@ SENTENCES = {
     f"{_SLOW_RANK} Check that device, its data and what else runs there.",
     "slow_host": "Rank {rank} ({device} on {host}) is held back by its host, not by its GPU: "
     f"{_SLOW_RANK} Check that rank's cores and data; --cuda_graph takes the launches off the host.",
-    "gpu_throttled": "The GPU of rank {rank} was throttled ({reasons}), so the run was slowed. "
-    "Check cooling and power.",
+    "gpu_throttled": "The GPU of rank {rank} was throttled ({reasons}), so the run was slowed. Check {reasons:cause}.",
     "gpu_shared": "The GPU of rank {rank} was shared with other processes ({others}), which spoils the time. Free it.",
     "uncorrected_ecc": "The GPU of rank {rank} has had uncorrected ECC errors ({errors}). Have its memory checked.",
     "corrected_ecc": "The GPU of rank {rank} corrected ECC errors during the run ({errors}). Watch it.",
@@ -102,6 +101,10 @@ class _Wording(string.Formatter):
     """A list is joined with commas, {x:time} is a duration, and {x:noun} is a count of that noun."""
 
     def format_field(self, value: Any, spec: str) -> str:
+        if spec == "cause":  # NVML's plain hardware slowdown can have either
+            causes = {"thermal": "cooling", "power": "the power supply"}
+            named = [cause for word, cause in causes.items() if word in " ".join(value)]
+            return " and ".join(named or causes.values())
         if spec.isalpha():
             return units.duration(value) if spec == "time" else units.count(value, spec)
         return ", ".join(map(str, value)) if isinstance(value, list) else format(value, spec)

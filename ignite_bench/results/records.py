@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 else:
     _label = str | bool | Literal[0] | None  # `attach` has stored a false one as it was given
     _types = dict.fromkeys(OPTIONS, Scalar) | {"model": _label, "precision": _label, "device": str | None}
-    _types |= dict.fromkeys(("batch_size", "global_batch_size", "target_accuracy"), Amount | None)
+    _types |= dict.fromkeys(("batch_size", "global_batch_size", "target_accuracy", "price"), Amount | None)
     StoredOptions = TypedDict("StoredOptions", _types, total=False)
 
 
@@ -153,6 +153,8 @@ class Summary(TypedDict, total=False):
     mfu: Amount | None
     limited_by: str | None
     total_seconds: Amount
+    cost_per_million_samples: Amount | None
+    cost_to_accuracy: Amount | None
     seconds_to_accuracy: Amount | None
     epochs_to_accuracy: Count | None
     sync_bytes_per_step: Amount
@@ -164,6 +166,29 @@ class Diagnosis(TypedDict):
 
     verdict: str
     findings: list[str]
+
+
+class Gradients(TypedDict):
+    """In the order in which the backward pass finishes them."""
+
+    bytes: list[Whole]
+    ready: list[Amount]  # as a share of the step
+
+
+class Figure(TypedDict):
+    """One that `doctor` measured. More is better."""
+
+    host: str
+    device: str | None  # None for the host as a whole
+    name: str
+    value: Amount
+    unit: str
+
+
+class Examination(TypedDict):
+    figures: list[Figure]
+    facts: dict[str, dict[str, Scalar]]  # by host, or by host and device
+    faults: list[str]
 
 
 class GpuReport(TypedDict, total=False):

@@ -20,7 +20,9 @@ from ignite_bench.results.records import (
     Diagnosis,
     Environment,
     Epoch,
+    Examination,
     GpuReport,
+    Gradients,
     Loss,
     Notice,
     Rank,
@@ -46,6 +48,7 @@ class RunResult(Displayable):
     started_at: str
     run_id: str | None = None
     process_id: str | None = None
+    host: str | None = None
     restarts: list[Restart] | None = None
     sweep: SweepPlace | None = None
     turns: TurnTaking | None = None
@@ -69,6 +72,8 @@ class RunResult(Displayable):
     metrics: dict[str, Scores]
     phases: dict[str, Amount] | None = None
     diagnosis: Diagnosis | None = None
+    gradients: Gradients | None = None
+    examination: Examination | None = None
     telemetry: list[GpuReport] = field(default_factory=list)
     skipped_steps: Amount
     epochs: list[Epoch]

@@ -36,6 +36,10 @@ def summary_of(result: RunResult, full_epoch_samples: int | None) -> Summary:
         summary |= time_to_accuracy(result.epochs, target, result.set_up_seconds)
     if result.set_up_seconds is not None and result.epochs and "test_seconds" in result.epochs[-1]:
         summary["total_seconds"] = _seconds_until(result.epochs, result.set_up_seconds)
+    if price := config.get("price"):
+        rate, seconds = summary["samples_per_second"], summary.get("seconds_to_accuracy")
+        summary["cost_per_million_samples"] = price / 3600 * 1e6 / rate if rate else None
+        summary["cost_to_accuracy"] = price / 3600 * seconds if seconds else None
     return summary
 
 

@@ -19,6 +19,7 @@ from ignite_bench.results.result import RunResult
 from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.loop import EpochLoop
 from ignite_bench.runner.notices import device_notices, setting_notices
+from ignite_bench.runner.profiling.gradients import time_the_gradients
 from ignite_bench.runner.profiling.parts import time_the_parts
 from ignite_bench.runner.profiling.trace import write_trace
 from ignite_bench.runner.rank_checks import check_ranks_agree
@@ -107,6 +108,7 @@ def train(
         if settings.diagnose:
             recording.progress.say("Timing the loader and the step alone")
             result.update(diagnosis=time_the_parts(learner, feed, share, result.build("running")))
+            result.update(gradients=time_the_gradients(learner, feed, result.steps[-1][0]))
         if settings.trace:
             recording.progress.say("Tracing")
             recording.notify(write_trace(learner, feed.train, settings))

@@ -80,19 +80,19 @@ def matrix_rate(products: str, device: torch.device) -> float:
     rates = []
     while True:
         left, right = torch.randn(2, side, side, device=device, dtype=TORCH_TYPES[products])
-        seconds = _best_seconds(lambda left=left, right=right: torch.mm(left, right), device)  # type: ignore[misc]
+        seconds = best_seconds(lambda left=left, right=right: torch.mm(left, right), device)  # type: ignore[misc]
         if device.type == "cpu":
             # The same product as a 1x1 convolution. On AMD's CPUs, oneDNN does it up to twice as fast as MKL's mm.
             pixels, kernels = left.view(16, -1, 1, side).permute(0, 3, 1, 2), right[:, :, None, None]
             convolve = lambda pixels=pixels, kernels=kernels: functional.conv2d(pixels, kernels)  # noqa: E731
-            seconds = min(seconds, _best_seconds(convolve, device))
+            seconds = min(seconds, best_seconds(convolve, device))
         rates.append(2 * side**3 / seconds)
         if side >= largest or seconds > LONG_PRODUCT_SECONDS:
             return max(rates)
         side *= 2
 
 
-def _best_seconds(action: Callable[[], object], device: torch.device) -> float:
+def best_seconds(action: Callable[[], object], device: torch.device) -> float:
     timer = DeviceTimer(device)
     for _ in range(REPEATS):
         action()

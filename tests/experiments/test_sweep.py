@@ -138,7 +138,7 @@ def test_a_sweep_resumes_its_own_checkpoints_only_and_a_damaged_one_costs_no_res
         ("--within 2", "there is only one setting"),
         ("--python nowhere,else", "--python nowhere is not a program"),
         ("--repeats 1001", "add --max_runs 1001"),
-        ("--nnodes 2 --node_rank 0 --master_addr 127.0.0.1", "on one machine"),
+        ("--nnodes 2 --node_rank 0 --master_addr 127.0.0.1", "needs torchrun or srun"),
     ],
 )
 def test_every_combination_is_checked_before_the_first_run(flags, message, tiny_cifar, capsys):

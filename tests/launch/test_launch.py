@@ -189,6 +189,21 @@ def test_a_script_under_torchrun_can_run_twice(tiny_cifar):
 
 
 @pytest.mark.slow
+def test_a_sweep_over_two_nodes_under_torchrun_ends_in_a_scaling_table(tiny_cifar):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master_addr=127.0.0.1"]
+    torchrun.append(f"--master_port={free_port()}")
+    line = ["-m", "ignite_bench", "sweep", tiny_cifar, *QUICK_FLAGS, "--max_epochs=1", "--evaluate=none"]
+    line += ["--nnodes=1,2", "--repeats=1", "--threads=1", "--output=out"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    (table, progress, first), (silence, _, second) = finish(
+        [subprocess.Popen([*torchrun, f"--node_rank={node}", *line], **pipes) for node in (0, 1)]
+    )
+    assert (first, second, silence) == (0, 0, ""), progress
+    assert "scaling efficiency" in table
+    assert sorted(load(path).world_size for path in Path("out").iterdir()) == [1, 2]
+
+
+@pytest.mark.slow
 def test_two_jobs_at_once(start):
     assert [outcome[2] for outcome in finish([start("--seed=1"), start("--seed=2")])] == [0, 0]
     assert sorted(load(path).config["seed"] for path in Path("runs").iterdir()) == [1, 2]

@@ -8,6 +8,8 @@ from ignite.engine import Engine
 from torch import nn
 
 from ignite_bench import attach, load
+from ignite_bench.cli.main import main
+from ignite_bench.experiments.doctor import rates
 from ignite_bench.machine import telemetry
 from ignite_bench.reports.summary import format_summary
 from ignite_bench.results.builder import ResultBuilder
@@ -146,3 +148,14 @@ def test_a_failing_call_costs_only_its_reading(gpu, slow_run):
 def test_without_a_driver_or_that_gpu_the_run_goes_on(slow_run):
     result = slow_run()
     assert (result.status, result.telemetry) == ("completed", [])
+
+
+def test_doctor_finds_a_narrow_pcie_link_and_keeps_the_gpus_facts(gpu, slow_run, monkeypatch):
+    for name, value in {"CurrPcieLinkWidth": 4, "MaxPcieLinkWidth": 16, "EnforcedPowerLimit": 700_000}.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda gpu, value=value: value)
+    monkeypatch.setattr(rates, "LOAD_SECONDS", 0.5)
+    monkeypatch.setattr(rates, "COPY_BYTES", 2**16)
+    assert main(["doctor", "--device=cpu", "--output=doctor.json"]) == 1
+    stored = load("doctor.json").examination
+    assert "uses 4 of 16 PCIe lanes" in stored["faults"][0]
+    assert any(facts.get("power limit, W") == 700 for facts in stored["facts"].values())

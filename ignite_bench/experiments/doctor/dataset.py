@@ -1,32 +1,43 @@
 """A dataset's format, splits, classes and faults."""
 
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
+from ignite_bench.common import units
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few, printable
 from ignite_bench.experiments.doctor.section import Section
 from ignite_bench.machine.cores import usable_cores
+from ignite_bench.machine.environment import describe_rank
 from ignite_bench.options.config import RunConfig
 from ignite_bench.workloads.vision.datasets.cifar import CIFARS
-from ignite_bench.workloads.vision.datasets.dataset import FileSplit, PixelSplit
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, Encoded, FileSplit, PixelSplit, bytes_of
 from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
 from ignite_bench.workloads.vision.datasets.images import open_images
 from ignite_bench.workloads.vision.datasets.opening import open_dataset
 
 MOST_CLASSES_NAMED = 20
+FILES_TIMED, READERS, MOST_READING_SECONDS = 2000, 8, 5
 
 
 def examine_dataset(config: RunConfig, deep: bool) -> Section:
     section = Section(f"Dataset {config.dataset_path}")
+    start = time.perf_counter()
     try:
         data = open_dataset(replace(config, skip_corrupt=True), torch.device("cpu"))
     except DataError as error:
         section.faults.append(str(error))
         return section
+    if config.output:
+        _note_read_rate(section, data, time.perf_counter() - start)
     section.rows += [
         ("Format", f"{data.name}, {data.format}" if data.name in CIFARS else data.format),
         ("Classes", printable(f"{data.num_classes:,}: {few(data.class_names, MOST_CLASSES_NAMED)}")),
@@ -54,3 +65,29 @@ def examine_dataset(config: RunConfig, deep: bool) -> Section:
         section.rows.append(("Images", f"decoded in workers; {checked}"))
     section.rows.append(("Fingerprint", data.fingerprint))
     return section
+
+
+def _note_read_rate(section: Section, data: Dataset, opening_seconds: float) -> None:
+    name, rate, unit = "loading the dataset", (len(data.train) + len(data.test)) / opening_seconds, "images/s"
+    if isinstance(data.train, FileSplit):
+        sample = data.train.sources(np.random.default_rng(0).permutation(len(data.train))[:FILES_TIMED])
+        start = time.perf_counter()
+        with ThreadPoolExecutor(READERS) as readers:
+            size = sum(readers.map(partial(_read_from_storage, deadline=start + MOST_READING_SECONDS), sample))
+        name, rate, unit = "reading the dataset", size / (time.perf_counter() - start) / 1e6, "MB/s"
+    section.rows.append(("Read rate", f"{units.bare_rate(rate)} {unit}"))
+    section.note(describe_rank(0, torch.device("cpu"))["host"], None, f"{name} {data.fingerprint}", rate, unit)
+
+
+def _read_from_storage(image: Encoded, deadline: float) -> int:
+    """Its pages are first dropped from the cache, where the system allows that."""
+    if time.perf_counter() > deadline:
+        return 0
+    place = (0, 0) if isinstance(image, str) else image.content
+    try:
+        if isinstance(place, tuple) and hasattr(os, "posix_fadvise"):
+            with Path(image if isinstance(image, str) else image.file).open("rb") as file:
+                os.posix_fadvise(file.fileno(), *place, os.POSIX_FADV_DONTNEED)
+        return len(bytes_of(image))
+    except OSError:  # the check of the images names it
+        return 0

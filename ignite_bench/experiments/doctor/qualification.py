@@ -6,6 +6,8 @@ import ignite.distributed as idist
 import torch
 import torch.distributed as dist
 
+from ignite_bench.experiments.doctor.links import examine_links
+from ignite_bench.experiments.doctor.rates import each_device_alone
 from ignite_bench.experiments.doctor.section import Section
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.handlers.repeats import time_repeats
@@ -27,9 +29,12 @@ def qualify(config: RunConfig) -> list[Section]:
     config = config.with_defaults({"threads": physical(share_of_this_rank(device).cores)})
     ranks = from_all_ranks(describe_rank(idist.get_rank(), device))
     names = [f"Rank {rank['rank']} ({rank['device']} on {rank['host']})" for rank in ranks]
+    hosts, is_stored = [rank["host"] for rank in ranks], any(from_all_ranks(bool(config.output)))
+    sections = each_device_alone(config, [device]) if is_stored else []
     with torch_state(config, device):
-        products = [_matrix_products(label, device, names) for label in MATRIX_TYPES[device.type]]
-        return [*products, _all_reduce(device, names)] if len(ranks) > 1 else products
+        sections += [_matrix_products(label, device, names) for label in MATRIX_TYPES[device.type]]
+        sections += [_all_reduce(device, names)] if len(ranks) > 1 else []
+        return sections + ([examine_links(device, hosts)] if len(set(hosts)) > 1 else [])
 
 
 def _matrix_products(label: str, device: torch.device, names: list[str]) -> Section:

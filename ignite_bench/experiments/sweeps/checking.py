@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from ignite_bench.common.errors import BenchError, CheckpointError, ConfigError
+from ignite_bench.common.errors import BenchError, CheckpointError
 from ignite_bench.common.files import expanded
 from ignite_bench.experiments.sweeps.folder import result_path
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep, setting_words
 from ignite_bench.launch.control import Control
 from ignite_bench.launch.interpreters import Interpreter
-from ignite_bench.launch.placement import ONE_CHILD, on_cpu_ranks, place
+from ignite_bench.launch.placement import LOOPBACK, ONE_CHILD, on_cpu_ranks, place
 from ignite_bench.launch.supervisor import check_can_supervise, supervise
 from ignite_bench.machine.apex_install import check_apex
 from ignite_bench.machine.cores import RankShare, usable_cores
@@ -80,14 +80,11 @@ class _Checker:
     def check(self, asked: RunConfig) -> Record:
         if asked.uses_apex:
             check_apex(asked)
-        asked, placement = place(asked, self._cpu_command)
-        if placement and len(placement.ranks) < placement.world_size:
-            raise ConfigError(
-                "A sweep starts its own ranks, on one machine. Leave out torchrun, srun and --nnodes; "
-                "for several machines, do each run by itself and `compare` the results."
-            )
-        ranks = placement.world_size if placement else 1
-        share = RankShare(select_device(asked.device), max(1, usable_cores() // ranks), ranks, ranks)
+        asked, placement = place(
+            replace(asked, node_rank=0, master_addr=LOOPBACK) if asked.nnodes else asked, self._cpu_command
+        )
+        ranks, here = (placement.world_size, len(placement.ranks)) if placement else (1, 1)
+        share = RankShare(select_device(asked.device), max(1, usable_cores() // here), ranks, here)
         settings, workload = resolve(asked, share, self._open)
         model_key = _identity(settings.subject), settings.inference
         shape = settings.image_size, settings.num_classes, settings.recipe, settings.batch_size == 1, settings.sync_bn

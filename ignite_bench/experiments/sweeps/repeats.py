@@ -30,26 +30,26 @@ class Repeats:
         """Gives those that are done."""
         trials = list(map(self._trial_for, runs))
         if obstacle := obstacle_to_turns(trials):
-            return self._give_up_turns(obstacle)
+            return self.give_up_turns(obstacle)
         self._progress.start(runs)
         try:
             results = take_turns(trials)
         except DoNotFit:
-            return self._give_up_turns(TOO_LARGE)
+            return self.give_up_turns(TOO_LARGE)
         for number, run in enumerate(runs):
             if results[number].status == "out_of_memory":  # which may be for the others' sake
                 results[number] = self._alone(run)
                 if results[number].status == "out_of_memory":
                     self._too_large_alone.add(run.tag["position"])
                 elif self._takes_turns:
-                    self._give_up_turns(TOO_LARGE)
+                    self.give_up_turns(TOO_LARGE)
         self._progress.finish(runs, results)
         return runs
 
     def _alone(self, run: PlannedRun) -> RunResult:
         return run_trial(self._trial_for(run), fields={"notices": self._notices})
 
-    def _give_up_turns(self, cause: str) -> list[PlannedRun]:
+    def give_up_turns(self, cause: str) -> list[PlannedRun]:
         self._takes_turns, self._notices = False, [notice("no_turns", cause=cause)]
         self._progress.warn(self._notices[0]["text"])
         return []

@@ -18,6 +18,7 @@ from ignite_bench.common.signals import StopSignals
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments.sweeps.checking import check_checkpoints_are_own, check_every_combination
+from ignite_bench.experiments.sweeps.crew import Crew, assembled, on_these_nodes
 from ignite_bench.experiments.sweeps.folder import (
     Finished,
     clear,
@@ -31,6 +32,7 @@ from ignite_bench.experiments.sweeps.progress import SweepProgress
 from ignite_bench.experiments.sweeps.repeats import Repeats
 from ignite_bench.experiments.trials import Trial
 from ignite_bench.launch.interpreters import Interpreter, other_interpreter
+from ignite_bench.launch.nodes import current_allocation
 from ignite_bench.launch.start import check_other_outputs
 from ignite_bench.options.callables import is_from_python
 from ignite_bench.options.config import RunConfig
@@ -40,52 +42,69 @@ Interpreters = dict[str | None, Interpreter]
 FEWEST_SEQUENTIAL_REPEATS = 3  # intervals.SEQUENTIAL_LEVEL is calibrated for it
 
 
-def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison:
-    """Where it is stopped, the rows so far are printed before the error is raised."""
-    folder = folder or (expanded(sweep.shared.output) if sweep.shared.output else None)
-    has_callables, deadline = (
-        any(is_from_python(c.subject) for c in sweep.configs),
-        time.monotonic() + (sweep.budget or math.inf),
-    )
+def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison | None:
+    """Where it is stopped, the rows so far are printed before the error is raised.
+
+    Of the processes that a launcher has started, only the first gets the comparison.
+    """
+    allocation = current_allocation(sweep.shared)
+    if allocation and not allocation.acts_for_its_node:
+        return None
+    sweep = on_these_nodes(sweep, allocation)
+    has_callables = any(is_from_python(config.subject) for config in sweep.configs)
     with StopSignals().caught(), ExitStack() as cleanup:
         names = dict.fromkeys(filter(None, sweep.pythons))
         interpreters: Interpreters = {
             name: cleanup.enter_context(other_interpreter(name, has_callables)) for name in names
         }
-        if has_callables:
-            sweep = with_model_identity(sweep, check_every_combination(sweep, interpreters), folder)
-        finished = finished_runs(sweep, folder) if folder else {}
-        pending = [run for run in sweep.runs() if run.place not in finished]
-        progress = SweepProgress(sweep, len(finished), pending)
-        rounds = _rounds(sweep, finished, deadline, progress)
-        if (first := next(rounds, None)) is None:
-            progress.warn(
-                f"{folder} already holds the whole sweep, so nothing is measured now. --overwrite measures again."
-            )
-            note_whether_it_measures(Path(folder or ""), False)
-            return _compare(finished)
+        crew = cleanup.enter_context(assembled(sweep, allocation)) if allocation else None
+        if crew and not crew.leads:
+            crew.follow(sweep, interpreters)
+            return None
+        return _lead(
+            sweep, folder or (expanded(sweep.shared.output) if sweep.shared.output else None), interpreters, crew
+        )
+
+
+def _lead(sweep: Sweep, folder: Path | None, interpreters: Interpreters, crew: Crew | None) -> Comparison:
+    has_callables = any(is_from_python(config.subject) for config in sweep.configs)
+    deadline = time.monotonic() + (sweep.budget or math.inf)
+    if has_callables:
+        sweep = with_model_identity(sweep, check_every_combination(sweep, interpreters), folder)
+    finished = finished_runs(sweep, folder) if folder else {}
+    pending = [run for run in sweep.runs() if run.place not in finished]
+    progress = SweepProgress(sweep, len(finished), pending)
+    rounds = _rounds(sweep, finished, deadline, progress)
+    if (first := next(rounds, None)) is None:
+        progress.warn(
+            f"{folder} already holds the whole sweep, so nothing is measured now. --overwrite measures again."
+        )
+        note_whether_it_measures(Path(folder or ""), False)
+        return _compare(finished)
+    if folder:
+        check_checkpoints_are_own(pending, folder)
+    if not has_callables:
+        progress.say(f"Checking {units.count(len(sweep.configs), 'combination')}")
+        check_every_combination(sweep, interpreters)
+    check_other_outputs(_with_files(first[0], folder))
+    if folder:
+        if sweep.shared.overwrite:
+            clear(folder)
+        note_whether_it_measures(folder, True)
+    progress.announce(folder)
+    repeats = Repeats(sweep.turns, partial(_trial, folder, interpreters, finished, crew), progress)
+    if crew and crew.size > 1 and sweep.turns and len(sweep.configs) > 1:
+        repeats.give_up_turns("they span several nodes")
+    try:
+        for runs in chain([first], rounds):
+            repeats.run(runs)
+    except (KeyboardInterrupt, RunError):
+        if finished:
+            show(str(_compare(finished)), sys.stdout)
         if folder:
-            check_checkpoints_are_own(pending, folder)
-        if not has_callables:
-            progress.say(f"Checking {units.count(len(sweep.configs), 'combination')}")
-            check_every_combination(sweep, interpreters)
-        check_other_outputs(_with_files(first[0], folder))
-        if folder:
-            if sweep.shared.overwrite:
-                clear(folder)
-            note_whether_it_measures(folder, True)
-        progress.announce(folder)
-        repeats = Repeats(sweep.turns, partial(_trial, folder, interpreters, finished), progress)
-        try:
-            for runs in chain([first], rounds):
-                repeats.run(runs)
-        except (KeyboardInterrupt, RunError):
-            if finished:
-                show(str(_compare(finished)), sys.stdout)
-            if folder:
-                exception = " without --overwrite" if sweep.shared.overwrite else ""
-                progress.say(f"The same command{exception} continues the sweep in {folder}.")
-            raise
+            exception = " without --overwrite" if sweep.shared.overwrite else ""
+            progress.say(f"The same command{exception} continues the sweep in {folder}.")
+        raise
     return _compare(finished)
 
 
@@ -110,10 +129,13 @@ def _rounds(sweep: Sweep, finished: Finished, deadline: float, progress: SweepPr
         last_seconds = time.monotonic() - started
 
 
-def _trial(folder: Path | None, interpreters: Interpreters, finished: Finished, run: PlannedRun) -> Trial:
+def _trial(
+    folder: Path | None, interpreters: Interpreters, finished: Finished, crew: Crew | None, run: PlannedRun
+) -> Trial:
     keep = partial(finished.__setitem__, run.place)
     given, interpreter = run.config.given_options(), interpreters.get(run.python)
-    return Trial(_with_files(run, folder), run.label, given, run.tag, interpreter, keep)
+    trial = Trial(_with_files(run, folder), run.label, given, run.tag, interpreter, keep)
+    return crew.summon(trial) if crew else trial
 
 
 def _with_files(run: PlannedRun, folder: Path | None) -> RunConfig:

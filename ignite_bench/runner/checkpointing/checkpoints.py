@@ -122,7 +122,7 @@ class Checkpoints:
             result.notify(moved_notices(earlier, result.known, epoch))
             return
         config = result.known.config | {name: earlier.config[name] for name in options_with(Trait.FOLLOWS_MACHINE)}
-        result.update(config=config, environment=earlier.environment, process_id=earlier.process_id)
+        result.update(config=config, environment=earlier.environment, process_id=earlier.process_id, host=earlier.host)
         result.notify([notice("already_finished")])
 
 

@@ -1,0 +1,167 @@
+"""--by host: each node against its like peers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ignite_bench.common import units
+from ignite_bench.common.errors import ConfigError
+from ignite_bench.common.host import HOST_VARIABLE
+from ignite_bench.common.text import few
+from ignite_bench.comparison.gate import GATES, PASSED, REGRESSED, UNDECIDED, Check
+from ignite_bench.comparison.grouping.readings import (
+    Peers,
+    Reading,
+    differences,
+    gather_peers,
+    level_of,
+    usual_facts,
+    values_of,
+)
+from ignite_bench.comparison.outliers import FEWEST_FOR_A_SPREAD, TOLERANCE, Judgement, judge
+from ignite_bench.comparison.page import Block, Page, Point, table_of
+from ignite_bench.options.option import parse_option
+from ignite_bench.results.records import Record
+from ignite_bench.results.result import RunResult
+
+MOST_ROWS, MOST_NAMED = 20, 5
+FAILED = "failed"
+METHOD = (
+    "Peers did the same work on the same kind of device. A host is slow or fast if it is over 5% from their median, "
+    "and further than their spread explains; of healthy fleets, 95 in 100 have no such host. With fewer "
+    f"than {FEWEST_FOR_A_SPREAD} hosts, the noise is taken from their repeats."
+)
+
+
+class Member(NamedTuple):
+    name: str
+    runs: int
+    value: float | None
+    gap: float | None
+    standing: str
+    differs: str
+
+
+@dataclass(kw_only=True, repr=False)
+class Fleet(Page):
+    groups: list[Peers]
+    faults: list[str]
+
+    def check(self, fail_if_slower: float) -> Check:
+        """3 if a host is over that many percent slower than its peers or has failed, and 4 if that cannot be told."""
+        limit = parse_option("fail_if_slower", GATES["fail_if_slower"][0], fail_if_slower) / 100
+        findings = [(REGRESSED, fault) for fault in self.faults]
+        for peers in self.groups:
+            members, judged = _judged(peers, limit)
+            bad = [member.name for member in members if member.standing in ("slow", FAILED)]
+            unsure = [m.name for m in members if m.standing == "cannot tell" and (m.gap or 0) <= 0]
+            if bad:
+                findings.append(
+                    (REGRESSED, f"{peers.title}: over {limit:.0%} slower or failed: {few(bad, MOST_NAMED)}.")
+                )
+            elif unsure or not judged or not _is_sensitive(members, judged, limit):
+                who = few(unsure, MOST_NAMED) or "a host"
+                text = f"cannot tell whether {who} is over {limit:.0%} slower. Add repeats, longer runs or hosts."
+                findings.append((UNDECIDED, f"{peers.title}: {text}"))
+        codes = {code for code, _ in findings}
+        reasons = [text for _, text in findings] or [f"No host is over {limit:.0%} slower than its peers."]
+        return Check(REGRESSED if REGRESSED in codes else max(codes, default=PASSED), reasons)
+
+
+def by_host(runs: Sequence[RunResult]) -> Fleet:
+    if not (named := [run for run in runs if run.host]):
+        raise ConfigError(f"No result names its host: they are from an earlier release, or {HOST_VARIABLE} was empty.")
+    groups, blocks, records, sentences = gather_peers(named, same_hardware=True), [], [], []
+    for peers in groups:
+        members, judged = _judged(peers, TOLERANCE)
+        blocks.append(_block(peers, members, judged))
+        records += [_record(peers, member) for member in members]
+        sentences += _sentences(peers, members, names_the_work=len(groups) > 1)
+    faults = [fault for run in named if run.examination for fault in run.examination["faults"]]
+    hosts = len({reading.host for peers in groups for reading in peers.readings})
+    left_out = {
+        "without a host": len(runs) - len(named),
+        "that did not finish": sum(run.status in ("running", "interrupted") for run in named),
+    }
+    return Fleet(
+        heading=f"A fleet of {units.count(hosts, 'host')}",
+        sentences=[*sentences, *faults[:MOST_NAMED]] or [f"No host stands out from its peers by over {TOLERANCE:.0%}."],
+        blocks=blocks,
+        records=records,
+        method=METHOD,
+        warnings=[f"Left out: {units.count(count, 'result')} {words}." for words, count in left_out.items() if count],
+        groups=groups,
+        faults=faults,
+    )
+
+
+def _judged(peers: Peers, tolerance: float) -> tuple[list[Member], Judgement | None]:
+    """The slowest first."""
+    by_name: dict[str, list[Reading]] = {}
+    for reading in peers.readings:
+        by_name.setdefault(" ".join(filter(None, (reading.host, reading.device))), []).append(reading)
+    timed = {name: own for name, own in by_name.items() if values_of(own)}
+    judged = judge([values_of(own) for own in timed.values()], tolerance) if timed else None
+    verdicts = dict(zip(timed, zip(judged.gaps, judged.standings, strict=True), strict=True)) if judged else {}
+    usual = usual_facts([own[0] for name, own in timed.items() if verdicts[name][1] == "normal"] or peers.readings)
+    members = []
+    for name, own in by_name.items():
+        gap, standing = verdicts.get(name, (None, FAILED))
+        errors = [(each.run.error or each.run.status).splitlines()[0] for each in own if not each.value]
+        differs = "; ".join(filter(None, [*errors[:1], differences(usual_facts(own), usual)]))
+        value = level_of(own) if name in timed else None
+        members.append(Member(name, len(own), value, gap, FAILED if errors else standing, differs))
+    return sorted(members, key=lambda member: (member.standing != FAILED, member.gap or 0)), judged
+
+
+def _is_sensitive(members: Sequence[Member], judged: Judgement, limit: float) -> bool:
+    """Whether a host well over the limit would have shown as that."""
+    return all(member.runs > 1 for member in members) if judged.spread is None else 2 * judged.spread <= limit
+
+
+def _block(peers: Peers, members: list[Member], judged: Judgement | None) -> Block:
+    notable = sorted(members, key=lambda m: m.standing not in (FAILED, "slow", "fast"))[:MOST_ROWS]
+    rows = [
+        [
+            m.name,
+            m.runs,
+            m.value and units.bare_rate(m.value),
+            m.gap is not None and f"{m.gap:+.1%}",
+            m.standing,
+            m.differs,
+        ]
+        for m in members
+        if m in notable
+    ]
+    header = ["host", "runs", peers.unit, "against its peers", "standing", "what differs"]
+    notes = [f"{len(members) - len(rows):,} more are in the CSV report and in --json."] * (len(members) > len(rows))
+    if judged and judged.spread is not None:
+        notes.append(
+            f"The median is {units.bare_rate(judged.reference)} {peers.unit} and the spread {judged.spread:.1%}, so a "
+            f"gap of {judged.smallest_gap:.0%} would stand out."
+        )
+    points = [
+        Point(m.name, m.value, judged.reference, m.standing in ("slow", "fast")) for m in members if m.value and judged
+    ]
+    table = table_of(header, rows, ["host", "standing", "what differs"])
+    return Block(peers.title, table, notes, points, ("hosts, slowest first", peers.unit))
+
+
+def _record(peers: Peers, member: Member) -> Record:
+    figures = {name: getattr(member, name) for name in ("runs", "value", "gap", "standing", "differs")}
+    return {"work": peers.title, "host": member.name, "unit": peers.unit} | figures
+
+
+def _sentences(peers: Peers, members: list[Member], names_the_work: bool) -> list[str]:
+    sentences, where = [], f" ({peers.title})" * names_the_work
+    outliers = [member for member in members if member.standing in (FAILED, "slow", "fast")]
+    for member in outliers[:MOST_NAMED]:
+        gap = f"is {abs(member.gap or 0):.1%} {member.standing}er than its peers"
+        cause = member.differs.rstrip(".") or "nothing that was recorded differs"
+        sentences.append(f"{member.name} {'has failed' if member.standing == FAILED else gap}{where}: {cause}.")
+    sentences += [f"{len(outliers) - MOST_NAMED:,} more stand out."] * (len(outliers) > MOST_NAMED)
+    if len(members) == 1 and not outliers:
+        sentences.append(f"{members[0].name} has no peer{where}.")
+    elif unsure := [member.name for member in members if member.standing == "cannot tell"]:
+        sentences.append(f"Cannot tell for {few(unsure, MOST_NAMED)}{where}: the gap is over 5%, but may be noise.")
+    return sentences

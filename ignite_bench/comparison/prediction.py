@@ -1,0 +1,238 @@
+"""`predict`: from measured results to what more ranks would give."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from ignite_bench.common import units
+from ignite_bench.common.errors import ConfigError
+from ignite_bench.comparison.page import Block, Page, Point, table_of
+from ignite_bench.comparison.sides import machine_of, repeat_command, settings_of
+from ignite_bench.comparison.step_model import CONDITIONS, Bucket, StepModel, buckets_of, expected_largest
+from ignite_bench.options.config import OPTIONS, options_with
+from ignite_bench.options.kinds import Integer, Number, Text
+from ignite_bench.options.option import Option, Trait, find_option, parse_option
+from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.results.labels import caveats_of, hardware_words, subject_of, unit_of
+from ignite_bench.results.records import Record
+from ignite_bench.results.result import RunResult
+
+DEFAULT_LINK_GBPS = 100
+DEFAULT_RANKS = tuple(2**power for power in range(11))
+GOOD_EFFICIENCY = 0.9
+CPU_COPY_BYTES_PER_SECOND = 1e9  # gloo's copies and sums run on the cores that train
+PREDICT_OPTIONS = {
+    "ranks": Option(Text("N,..."), "The numbers of ranks. Default: the powers of 2 up to 1,024."),
+    "link_gbps": Option(
+        Number(zero_allowed=False, below=1e6), f"A node's links together. Default: {DEFAULT_LINK_GBPS}."
+    ),
+    "ranks_per_node": Option(Integer(1, 1024), "Default: as in the results; for one rank, 8 on GPUs and 1 on a CPU."),
+    "sync": Option(OPTIONS["sync"].kind, "What ranks exchange. Default: as in the results, or allreduce."),
+}
+METHOD = (
+    "Predicted figures are not measurements. The model sends DDP's buckets around a ring as the backward pass finishes "
+    "them, and adds the wait for the slowest rank. The range spans gentle and harsh assumptions; it is no 95% interval."
+)
+
+
+def predict_scaling(runs: Sequence[RunResult], options: Mapping[str, Any]) -> Page:
+    given = {name: value for name, value in options.items() if value is not None}
+    counts = _rank_counts(given.pop("ranks", DEFAULT_RANKS))
+    asked = {name: parse_option(name, find_option(name, PREDICT_OPTIONS), value) for name, value in given.items()}
+    runs = _like_runs(runs)
+    sync = asked.get("sync") or _sync_of(runs)
+    several = [run for run in runs if run.world_size > 1 and run.config["sync"] == sync]
+    kind = "cpu" if runs[0].config["device"] == "cpu" else "cuda"
+    per_node = max((run.world_size // len({rank["host"] for rank in run.ranks}) for run in several), default=None)
+    per_node = asked.get("ranks_per_node") or per_node or (8 if kind == "cuda" else 1)
+    forecast = _Forecast(runs, several, kind, sync, per_node, asked.get("link_gbps", DEFAULT_LINK_GBPS))
+    return forecast.page(counts)
+
+
+@dataclass
+class _Forecast:
+    runs: list[RunResult]
+    several: list[RunResult]  # with several ranks and this sync
+    kind: str
+    sync: str
+    per_node: int
+    link_gbps: float
+
+    def __post_init__(self) -> None:
+        alone = [run for run in self.runs if run.world_size == 1]
+        self.measured = {run.world_size: _rate(alone + self.several, run.world_size) for run in alone + self.several}
+        first, buckets = self.runs[0], self._buckets()
+        self.unit, self.units_per_step = unit_of(first), _units_per_step(first)
+        solo = [seconds for run in self.runs for rank in run.ranks for seconds in rank.get("solo_step_seconds", ())]
+        if not (alone or solo):
+            raise ConfigError("No result times one rank alone. Add one of the same work on a single rank.")
+        sent = sum(bucket.size_bytes for bucket in buckets)
+        self.model = StepModel(
+            alone_seconds=self.units_per_step / self.measured[1] if alone else statistics.fmean(solo),
+            buckets=buckets,
+            jitter_seconds=statistics.median(_jitter(run) for run in alone or self.runs),
+            ranks_per_node=self.per_node,
+            copy_seconds=sent / CPU_COPY_BYTES_PER_SECOND * (self.kind == "cpu"),
+        )
+        self.likely, self.harsh, self.gentle = CONDITIONS[self.kind]
+        if self.several:
+            self._calibrate(max(self.several, key=lambda run: run.world_size))
+
+    def _buckets(self) -> list[Bucket]:
+        if not (gradients := next((run.gradients for run in self.runs if run.gradients), None)):
+            command = (repeat_command(self.runs[0]) or "").replace(" --cuda_graph=true", "")
+            raise ConfigError(
+                f"predict needs to know when each gradient is ready. Add the result of:\n  {command} --diagnose"
+            )
+        if self.sync in ("allreduce", "fp16"):
+            is_halved = self.sync == "fp16" and not PRECISIONS[self.runs[0].config["precision"]].casts_model
+            buckets = buckets_of(gradients["bytes"], gradients["ready"], self.runs[-1].config.get("bucket_mb"))
+            return [Bucket(bucket.size_bytes / (2 if is_halved else 1), bucket.ready) for bucket in buckets]
+        if not (sent := [run.summary["sync_bytes_per_step"] for run in self.several]):
+            raise ConfigError(
+                f"What --sync {self.sync} sends and costs must be measured. Add a result of it on 2 ranks."
+            )
+        return [Bucket(statistics.fmean(sent), gradients["ready"][-1])]  # neither overlaps the backward pass
+
+    def _calibrate(self, largest: RunResult) -> None:
+        """Whatever the links do not explain of the largest run is taken as waiting, which grows with the ranks."""
+        ranks = largest.world_size
+        own_nodes = replace(
+            self.model, jitter_seconds=0, ranks_per_node=ranks // len({r["host"] for r in largest.ranks})
+        )
+        seconds = ranks * self.units_per_step / self.measured[ranks]
+        unexplained = seconds - own_nodes.seconds(ranks, self.link_gbps, self.likely)
+        copying = max(0.0, self.model.copy_seconds + min(unexplained, 0))
+        self.model = replace(
+            self.model, jitter_seconds=max(unexplained, 0) / expected_largest(ranks), copy_seconds=copying
+        )
+
+    def record(self, ranks: int) -> Record:
+        rates = [
+            ranks * self.units_per_step / self.model.seconds(ranks, self.link_gbps, conditions)
+            for conditions in (self.likely, self.harsh, self.gentle)
+        ]
+        rate, has_links = self.measured.get(ranks), ranks > self.per_node
+        is_measured = rate is not None and (ranks == 1 or self._has_this_shape(ranks))
+        rate = rate if rate and is_measured else rates[0]
+        return {
+            "ranks": ranks,
+            "nodes": -(-ranks // self.per_node),
+            "measured": is_measured,
+            "samples_per_second": rate,
+            "samples_per_second_low": None if is_measured else rates[1],
+            "samples_per_second_high": None if is_measured else rates[2],
+            "efficiency": rate * self.model.alone_seconds / (ranks * self.units_per_step),
+            "link_gbps_for_90_percent": self.model.link_for(GOOD_EFFICIENCY, ranks, self.likely) if has_links else None,
+        }
+
+    def _has_this_shape(self, ranks: int) -> bool:
+        nodes = {len({rank["host"] for rank in run.ranks}) for run in self.several if run.world_size == ranks}
+        return nodes == {-(-ranks // self.per_node)}
+
+    def page(self, counts: Sequence[int]) -> Page:
+        records, first = list(map(self.record, counts)), self.runs[0]
+        header = ["ranks", "nodes", "figure", f"{self.unit}/s", "range", "efficiency", "Gb/s for 90%"]
+        points = [Point(f"{each['ranks']:,}", 100 * each["efficiency"], 100 * GOOD_EFFICIENCY) for each in records]
+        table = table_of(header, list(map(_cells, records)), ["figure"])
+        work = f"{subject_of(first)}, {first.config['precision']}, batch {first.config['batch_size']} a rank"
+        return Page(
+            heading=f"Predicted scaling of {work}, {hardware_words(first.environment)}"
+            + units.bracketed(caveats_of(first)),
+            sentences=self._sentences(records[-1]),
+            blocks=[Block("", table, self._assumptions(), points, ("ranks", "predicted efficiency, %"))],
+            records=records,
+            method=METHOD,
+        )
+
+    def _sentences(self, last: Record) -> list[str]:
+        rate, ranks = units.rate(last["samples_per_second"], self.unit), units.count(last["ranks"], "rank")
+        verb = "gave a measured" if last["measured"] else "would give an estimated"
+        sentences = [f"{ranks} {verb} {rate}, which is {last['efficiency']:.0%} of the ideal."]
+        if link := last["link_gbps_for_90_percent"]:
+            sentences.append(f"For 90%, a node needs about {_gbps(link)} Gb/s.")
+        elif last["nodes"] > 1:
+            sentences.append("No link gives 90%, as the ranks lose more than that by waiting and within their nodes.")
+        return sentences
+
+    def _assumptions(self) -> list[str]:
+        model, likely = self.model, self.likely
+        sent = units.memory(sum(bucket.size_bytes for bucket in model.buckets))
+        waiting = "the run with the most ranks" if self.several else "the spread of one rank's steps"
+        inner = f", and {likely.inner_bytes_per_second / 1e9:g} GB/s between a node's ranks" * (self.per_node > 1)
+        return [
+            f"Measured: a step takes {units.duration(model.alone_seconds)} alone, and {self.sync} sends {sent} in "
+            f"{units.count(len(model.buckets), 'bucket')}. The wait for the slowest rank is estimated from {waiting}."
+            + " A result on several ranks would show it better."
+            * (not self.several),
+            f"Assumed: {units.count(self.per_node, 'rank')} a node, {likely.link_share:.0%} of {self.link_gbps:g} Gb/s "
+            f"between nodes{inner}; switches and storage that keep up; and for every rank the same batch, cores and "
+            "device as measured.",
+        ]
+
+
+def _cells(record: Record) -> list[object]:
+    low, high, link = (
+        record[name] for name in ("samples_per_second_low", "samples_per_second_high", "link_gbps_for_90_percent")
+    )
+    return [
+        f"{record['ranks']:,}",
+        f"{record['nodes']:,}",
+        "measured" if record["measured"] else "predicted",
+        units.bare_rate(record["samples_per_second"]),
+        low and f"{units.bare_rate(low)} to {units.bare_rate(high)}",
+        f"{record['efficiency']:.0%}",
+        _gbps(link) if link else "none suffices" * (record["nodes"] > 1),
+    ]
+
+
+def _gbps(link: float) -> str:
+    return f"{float(f'{link:.2g}'):,g}"
+
+
+def _rank_counts(value: Any) -> list[int]:
+    members = (
+        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple | range) else [value]
+    )
+    count = Option(Integer(1, 10**6))
+    return sorted({parse_option("ranks", count, str(member).strip()) for member in members or [""]})
+
+
+def _like_runs(runs: Sequence[RunResult]) -> list[RunResult]:
+    """The fewest ranks first."""
+    done = sorted(
+        (run for run in runs if run.status == "completed" and run.step_seconds), key=lambda run: run.world_size
+    )
+    if not done:
+        raise ConfigError("predict needs a run that completed, and none did. Give the result of a run with --diagnose.")
+    if any(run.config.get("own_engine") or run.config.get("inference") for run in done):
+        raise ConfigError("predict needs a training run of ours with --diagnose. For your own model, use --workload.")
+    first = settings_of(done[0]) | {"hardware": machine_of(done[0])["hardware"]}
+    for run in done:
+        own = settings_of(run) | {"hardware": machine_of(run)["hardware"]}
+        if names := [name for name in (*options_with(Trait.WORK), "precision", "hardware") if own[name] != first[name]]:
+            raise ConfigError(f"The results differ in {', '.join(names)}. Give runs that differ only in their ranks.")
+    return done
+
+
+def _sync_of(runs: Sequence[RunResult]) -> str:
+    if len(names := {run.config["sync"] for run in runs if run.world_size > 1}) > 1:
+        raise ConfigError(f"The results use {' and '.join(sorted(names))}. Choose one with --sync.")
+    return str(max(names, default="allreduce"))
+
+
+def _rate(runs: Sequence[RunResult], ranks: int) -> float:
+    return statistics.geometric_mean(run.summary["samples_per_second"] or 0 for run in runs if run.world_size == ranks)
+
+
+def _units_per_step(run: RunResult) -> float:
+    """Of one rank."""
+    return sum(epoch["samples"] for epoch in run.epochs) / len(run.step_seconds) / run.world_size
+
+
+def _jitter(run: RunResult) -> float:
+    """From neighbouring steps, and by their median, so that neither drift nor one stall counts."""
+    changes = [abs(later - earlier) for earlier, later in pairwise(run.step_seconds)]
+    return statistics.median(changes or [0]) / 0.954

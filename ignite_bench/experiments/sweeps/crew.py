@@ -1,0 +1,96 @@
+"""A sweep on several nodes. The first carries it out, and tells the others which run to join and at which port.
+
+The store has no password, so only numbers and switches pass through it: every node plans the sweep for itself.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+
+import torch
+from torch.distributed import DistError
+
+from ignite_bench.common.errors import ConfigError, RunError
+from ignite_bench.experiments.sweeps.plan import Sweep
+from ignite_bench.experiments.trials import Trial, run_trial
+from ignite_bench.launch import network
+from ignite_bench.launch.interpreters import Interpreter
+from ignite_bench.launch.meeting import Meeting
+from ignite_bench.launch.nodes import Allocation, launcher_hidden
+from ignite_bench.launch.supervisor import DEFAULT_TIMEOUT
+from ignite_bench.options.config import RunConfig
+
+ENDED, BROKEN_OFF = "ended", "broken off"
+
+
+def on_these_nodes(sweep: Sweep, allocation: Allocation | None) -> Sweep:
+    """A run takes all the nodes unless --nnodes asks for the first few."""
+    nodes, most = allocation.nodes.world_size if allocation else 1, max(config.nnodes or 1 for config in sweep.configs)
+    if most > nodes:
+        raise ConfigError(f"--nnodes {most} needs torchrun or srun to start the sweep on {most} nodes, not on {nodes}.")
+    if allocation is None:
+        return sweep
+    defaults = {"nnodes": nodes, "nproc_per_node": allocation.ranks_per_node}
+    configs = [config.with_defaults(defaults) for config in sweep.configs]
+    # On a CPU, one node alone would else get two ranks, and one of several nodes one.
+    return replace(sweep, configs=[c.with_defaults({"nproc_per_node": 1}) if _is_on_cpus(c) else c for c in configs])
+
+
+def _is_on_cpus(config: RunConfig) -> bool:
+    return config.device == "cpu" or (config.backend == "gloo" and not config.device) or not torch.cuda.is_available()
+
+
+class Crew:
+    def __init__(self, meeting: Meeting, allocation: Allocation) -> None:
+        self._meeting, self._nodes, self._orders = meeting, allocation.nodes, itertools.count()
+        self.leads, self.size = allocation.nodes.has_rank_0, allocation.nodes.world_size
+
+    def summon(self, trial: Trial) -> Trial:
+        """Call it once, just before the trial runs."""
+        assert trial.sweep
+        with closing(network.listen(self._nodes.master_addr, 0)) as listener:
+            port = listener.getsockname()[1]
+        order = {"place": [trial.sweep["position"], trial.sweep["repeat"]], "port": port, "resume": trial.config.resume}
+        self.tell(order)
+        return replace(trial, config=self._placed(trial.config, port))
+
+    def tell(self, order: object) -> None:
+        self._meeting.tell(str(next(self._orders)), json.dumps(order))
+
+    def follow(self, sweep: Sweep, interpreters: Mapping[str | None, Interpreter]) -> None:
+        planned = {run.place: run for run in sweep.runs(sweep.most_repeats)}
+        while (order := json.loads(self._meeting.hear(str(next(self._orders))))) != ENDED:
+            if order == BROKEN_OFF:
+                raise RunError("The sweep has stopped on the first node. Its output says why.")
+            run = planned[tuple(order["place"])]
+            if self._nodes.ranks[0] < (run.config.nnodes or 1):
+                config = replace(self._placed(run.config, order["port"]), resume=order["resume"])
+                run_trial(Trial(config, run.label, run.config.given_options(), run.tag, interpreters.get(run.python)))
+
+    def _placed(self, config: RunConfig, port: int) -> RunConfig:
+        port_if_needed = port if (config.nnodes or 1) > 1 else None
+        return replace(
+            config, node_rank=self._nodes.ranks[0], master_addr=self._nodes.master_addr, master_port=port_if_needed
+        )
+
+
+@contextmanager
+def assembled(sweep: Sweep, allocation: Allocation) -> Iterator[Crew]:
+    with closing(Meeting(allocation.nodes, sweep.shared.timeout or DEFAULT_TIMEOUT)) as meeting:
+        crew, ending = Crew(meeting, allocation), BROKEN_OFF
+        with meeting.reporting_a_lost_store(), launcher_hidden():
+            if crew.leads:
+                meeting.tell("sweep", sweep.id)
+            with meeting.sharing_refusals():
+                if meeting.hear("sweep") != sweep.id:
+                    raise ConfigError("The nodes were given different sweeps. Give each the same command.")
+            meeting.wait_for_all()
+            try:
+                yield crew
+                ending = ENDED
+            finally:
+                with suppress(DistError):
+                    if crew.leads:
+                        crew.tell(ending)
