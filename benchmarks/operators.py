@@ -12,7 +12,7 @@ from typing import Any
 
 import fire
 from contestants import Ours
-from peers import WORKS
+from peers import native_works
 from stored import store
 
 from ignite_bench.runner.profiling.trace import TRACED_STEPS
@@ -43,7 +43,7 @@ def seconds_by_kind(events: list[dict[str, Any]]) -> dict[str, float]:
 
 def main(path: str, output: str | None = None) -> None:
     steps = {}
-    for name, work in WORKS.items():
+    for name, work in native_works().items():
         with tempfile.TemporaryDirectory() as scratch:
             trace = Path(scratch, "trace.json")
             figures = Ours(work.ours(str(path), steps=6).options | {"trace": str(trace)}).run(seed=0)

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import fire
+import torch
 from contestants import Baseline, Ours, in_turns
 from race import FIXED_BATCH
 from stored import store
+
+from ignite_bench.machine.devices import has_half_hardware
 
 HEAT_STEPS, STEPS = 3, 20
 WITH_HEAP = "plain loop with our heap setting"
@@ -51,13 +54,19 @@ WORKS = {
     "wide_resnet50_2, 32 px, batch 256, fp32": Work("wide_resnet50_2", 32, 256, "fp32"),
     "wide_resnet50_2, 32 px, batch 256, bf16": Work("wide_resnet50_2", 32, 256, "amp-bf16"),
     "resnet50, 224 px, batch 32, bf16": Work("resnet50", 224, 32, "amp-bf16"),
+    "resnet50, 224 px, batch 32, fp32": Work("resnet50", 224, 32, "fp32"),
 }
+
+
+def native_works() -> dict[str, Work]:
+    has_bf16 = has_half_hardware(torch.device("cpu"), "bfloat16")
+    return {name: work for name, work in WORKS.items() if has_bf16 or work.precision == "fp32"}
 
 
 def raced(sides: dict[str, Any], seed: int) -> dict[str, Any]:
     runs = in_turns(sides, seed)
-    if failed := [side for side, run in runs.items() if run["status"] != "completed" or run.get("emulated")]:
-        sys.exit(f"{failed[0]} failed, or this CPU has no bf16.")
+    if failed := [side for side, run in runs.items() if run["status"] != "completed"]:
+        sys.exit(f"{failed[0]} failed.")
     print({side: round(run["samples_per_second"], 1) for side, run in runs.items()}, flush=True)
     return runs
 
@@ -66,7 +75,7 @@ def main(path: str, output: str | None = None, rounds: int = 3, go_on: bool = Fa
     """--go_on keeps the rounds that the output holds."""
     figures = json.loads(Path(output).read_text())["works"] if go_on and output else {}
     for number in range(rounds):
-        for name, work in WORKS.items():
+        for name, work in native_works().items():
             if name not in figures:
                 figures[name] = {"heat": raced(work.peers(str(path), HEAT_STEPS), seed=0), "rounds": []}
             heat = figures[name]["heat"]

@@ -18,6 +18,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import fire
+import torch
 from input_pipeline import linked_many_times
 from stored import store
 
@@ -27,9 +28,10 @@ from ignite_bench.experiments.trials import Trial
 from ignite_bench.experiments.tuning.knobs import KNOBS, speed
 from ignite_bench.experiments.tuning.races import briefly
 from ignite_bench.experiments.turns import take_turns
+from ignite_bench.machine.devices import has_half_hardware
 
 BUDGET, HEAT, FINALISTS, FINAL_ROUNDS = 300, 8, 2, 3
-PRECISIONS = {"precision": ("fp32", "amp-bf16")}
+PRECISIONS = {"precision": ("fp32", *["amp-bf16"] * has_half_hardware(torch.device("cpu"), "bfloat16"))}
 Options = dict[str, Any]
 
 

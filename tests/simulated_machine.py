@@ -73,6 +73,7 @@ class Machine:
         result.warmup_seconds = 3 * step + self.compile_seconds * (1 if is_new else 0.2 * bool(config["compile"]))
         result.summary |= {"samples_per_second": rate, "peak_memory_bytes": peak}
         result.dataset["train_samples"] = 10**6
+        result.epochs[0]["samples"] = config["batch_size"] * config["epoch_length"] if config["epoch_length"] else 10**6
         result.environment |= {
             "cores": 2,
             "devices": [{"name": "It", "memory_bytes": 16 * GIB, "half_types": ["bfloat16"]}],

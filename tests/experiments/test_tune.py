@@ -21,6 +21,7 @@ from ignite_bench.experiments.tuning import races
 from ignite_bench.experiments.tuning.budget import Budget
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.command_line import python_call, runnable_command
+from ignite_bench.results.builder import ResultBuilder
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,7 @@ def test_it_finds_the_best_setting_and_says_what_each_change_gave(machine):
         "amp-bf16 1.60x changes what is learned batch_size=128 1.31x changes what is learned lower_convs=false 1.15x A",
         "No change that learns the same was shown to be faster",
         "threads=1 (0.50x)",
+        "measured with amp-bf16.",
         "num_workers (the data stays on the device)",
     ):
         assert expected in words(tuning)
@@ -177,6 +179,33 @@ def test_only_the_changes_that_hold_their_accuracy_are_kept(machine):
     undecided = tune(max_accuracy_drop=1, vary="precision")
     assert undecided.changes == {}
     assert "may be over 1, so it is left out" in words(undecided)
+
+
+def test_accuracy_is_not_compared_on_synthetic_data_or_on_unequal_training(machine, like, monkeypatch):
+    machine(typical)
+    tuning = tune(max_accuracy_drop=1, vary="batch_size", epoch_length=10)
+    assert tuning.changes == {}
+    assert "it trained on another number of samples" in words(tuning)
+    assert "s more to check accuracy" in words(tuning)
+    monkeypatch.setitem(like.dataset, "synthetic", True)
+    with pytest.raises(ConfigError, match="synthetic data says nothing"):
+        tune(max_accuracy_drop=1)
+
+
+def test_a_default_batch_that_was_ended_for_memory_before_it_was_resolved_is_halved(machine, monkeypatch):
+    box = machine(lambda config: 500)
+    ended = ResultBuilder(config={"batch_size": None}).build("out_of_memory", "Ended.")
+    monkeypatch.setattr(
+        races, "run_trial", lambda t, deadline, **_: box.run([t], deadline)[0] if t.config.batch_size else ended
+    )
+    assert tune(vary="batch_size").changes == {"batch_size": 128}
+
+
+def test_an_answer_for_inference_does_not_speak_of_learning(machine):
+    machine(typical)
+    text = words(tune(inference=True))
+    assert "amp-bf16 1.60x changes the outputs" in text
+    assert "learn" not in text
 
 
 def test_it_goes_on_after_an_interruption_without_racing_again(machine):

@@ -12,6 +12,8 @@ from ignite_bench.experiments.tuning.knobs import KNOBS, Changes
 from ignite_bench.experiments.tuning.races import label_of
 from ignite_bench.results.result import RunResult
 
+MOST_UNEQUAL = 1.25  # a larger batch drops more of an epoch's last samples
+
 
 def keep_what_holds(field: Field, best: Changes, findings: Findings) -> Changes:
     """Tries all the changes to learning, then fewer, the fastest first."""
@@ -41,6 +43,9 @@ def _check(field: Field, start: Changes, changes: Changes, label: str) -> Accura
     change = Comparison(gather(sides)).rows[1].accuracy_change
     assert change
     change = change.times(100)
+    seen = [sum(epoch["samples"] for epoch in side[0].epochs) for side in sides]
+    if max(seen) > MOST_UNEQUAL * min(seen):
+        return AccuracyCheck(label, points, change, holds=False, has_equal_samples=False)
     # There is no interval where every seed scores the same.
     return AccuracyCheck(label, points, change, holds=(change.value if change.low is None else change.low) >= -points)
 

@@ -34,6 +34,7 @@ class AccuracyCheck(NamedTuple):
     change: Estimate | None  # in points
     holds: bool
     failure: str = ""
+    has_equal_samples: bool = True
 
 
 @dataclass
@@ -44,8 +45,10 @@ class Findings:
     tried: dict[str, float | str] = field(default_factory=dict)  # what was not taken: its gain, or why it did not run
     passed_over: dict[str, str] = field(default_factory=dict)
     batch_gains: dict[int, float] = field(default_factory=dict)  # over the best batch
+    batch_setting: Changes = field(default_factory=dict)  # the leader when those were measured
     largest_batch: LargestBatch | None = None
     accuracy_checks: list[AccuracyCheck] = field(default_factory=list)
+    seconds_for_accuracy: float = 0.0
 
 
 class Tuning:
@@ -112,11 +115,15 @@ class Tuning:
             self._learning(),
             [*map(wrapped, self._batches())],
             [*map(wrapped, self._the_rest())],
-            [f"It took {self.seconds:.0f} s." + (f" The trials are in {self.folder}." if self.folder else "")],
+            [self._time_taken() + (f" The trials are in {self.folder}." if self.folder else "")],
         ]
         return "\n\n".join("\n".join(block) for block in blocks if block)
 
     __repr__ = __str__
+
+    def _time_taken(self) -> str:
+        extra = self._findings.seconds_for_accuracy
+        return f"It took {self.seconds:.0f} s" + (f", and {extra:.0f} s more to check accuracy." if extra >= 1 else ".")
 
     def _verdict(self) -> list[str]:
         row, rate = self._rows[self._chosen], self.expected_rate
@@ -158,15 +165,16 @@ class Tuning:
         for names, gain in self._findings.gains.items() if self._chosen else ():
             if all(name in self.changes for name in names):
                 words = setting_words({name: self.changes[name] for name in names})
-                note = "  changes what is learned" * any(KNOBS[name].changes_learning for name in names)
+                what = "the outputs" if self._plan.config.inference else "what is learned"
+                note = f"  changes {what}" * any(KNOBS[name].changes_learning for name in names)
                 lines.append(f"  {words:<28}{gain:5.2f}x{note}")
         return ["What each change gave when it was made, in short races with no interval:", *lines] if lines else []
 
     def _learning(self) -> list[str]:
         lines = [wrapped(printable(_accuracy_words(check))) for check in self._findings.accuracy_checks]
-        if self._sides[0] | learning_the_same(self.changes) == self.changes:
+        if self._plan.config.inference or self._sides[0] | learning_the_same(self.changes) == self.changes:
             return lines
-        if not lines and not self._plan.config.inference:
+        if not lines:
             rate = " The learning rate does not follow the batch." * ("batch_size" in self.changes)
             lines.append(wrapped(f"Accuracy was not checked; --max_accuracy_drop does that.{rate}"))
         if 2 in self._faster:
@@ -183,7 +191,10 @@ class Tuning:
             sentences.append(f"The default batch does not fit in memory, so the starting point has batch {first:,}.")
         if self.knee:
             rates = ", ".join(f"{size:,}: {gain:.0%}" for size, gain in gains.items())
-            sentences.append(f"The smallest batch within 5% of the best rate is {self.knee:,} ({rates}).")
+            then, now = (each | {"batch_size": 0} for each in (self._findings.batch_setting, self.changes))
+            setting = setting_words({name: value for name, value in then.items() if name != "batch_size"})
+            where = f", measured with {setting or 'no other change'}" * (then != now)
+            sentences.append(f"The smallest batch within 5% of the best rate is {self.knee:,} ({rates}){where}.")
         if largest := self._findings.largest_batch:
             sentences.append(f"The largest batch that ran is {largest.size:,}; {_limit_words(largest)}.")
         return sentences
@@ -195,7 +206,7 @@ class Tuning:
             if not words.startswith("batch_size") or isinstance(gain, str)
         }
         lists = {
-            "No gain": [f"{words} ({gain:.2f}x)" for words, gain in tried.items() if not isinstance(gain, str)],
+            "Not taken": [f"{words} ({gain:.2f}x)" for words, gain in tried.items() if not isinstance(gain, str)],
             "Did not run": [f"{words} ({cause})" for words, cause in tried.items() if isinstance(cause, str)],
             "Not tried": [f"{name} ({cause})" for name, cause in self._findings.passed_over.items()],
             "Warning": self._rows[self._chosen].side.typical.warnings,
@@ -227,6 +238,8 @@ def _accuracy_words(check: AccuracyCheck) -> str:
     if check.change is None:
         return f"{check.label} is left out, as a training failed. {check.failure}"
     stated = f"With {check.label}, accuracy changes by {check.change.format('+.2f')} points"
+    if not check.has_equal_samples:
+        return f"{check.label} is left out, as it trained on another number of samples. Give whole epochs to compare."
     if check.holds:
         return f"{stated}, which is within the {check.allowed_points:g} allowed."
     if check.change.excludes(-check.allowed_points) is False:

@@ -18,11 +18,12 @@ RACES_PER_BUDGET = 120
 class Budget:
     def __init__(self, seconds: float, quiet: bool) -> None:
         self.seconds, self._quiet, self._began = seconds, quiet, time.monotonic()
+        self.paused_seconds = 0.0
         self._start_up_seconds: list[float] = []
 
     @property
     def spent(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self._began - self.paused_seconds
 
     @property
     def left(self) -> float:
@@ -32,7 +33,7 @@ class Budget:
     def paused(self) -> Iterator[None]:
         before = self.spent
         yield
-        self._began += self.spent - before
+        self.paused_seconds += self.spent - before
 
     def say(self, text: str) -> None:
         if not self._quiet:

@@ -13,7 +13,7 @@ from ignite_bench.results.result import RunResult
 
 MOST_CHALLENGERS = 5
 MARGIN = 1.2  # on a trial's cost, as a challenger may be slower than the leader
-NO_TIME = "the budget was spent"
+NO_TIME = "the budget left no time to race and confirm it"
 
 
 class Showing(NamedTuple):

@@ -33,7 +33,8 @@ def find_largest_batch(field: Field, best: Changes, spare: float) -> LargestBatc
             return LargestBatch(fits, limit, None if fails == math.inf else int(fails), expected)
         budget.say(f"Trying whether batch {size:,} fits")
         changes = best | {"batch_size": size}
-        trial = field.track.trial(changes, **briefly(ONE_STEP), warmup_steps=2 if best.get("cuda_graph") else 1)
+        warmup_steps = 2 if like.config["cuda_graph"] or like.config["sync"] == "powersgd" else 1
+        trial = field.track.trial(changes, **briefly(ONE_STEP), warmup_steps=warmup_steps)
         if (result := field.track.alone(trial, budget.left - spare)) is None:
             return LargestBatch(fits, "budget", None, expected)
         field.trials.add("fit", result, changes, field.trials.next_number("fit"))

@@ -23,7 +23,7 @@ OWN_OPTIONS = {
         "Train to the end, outside the budget, and keep only changes shown to cost under X points of accuracy.",
     ),
     "repeats": Option(
-        Integer(2, 100), f"Fewest runs that confirm the winner, and seeds for accuracy. Default: {DEFAULT_REPEATS}."
+        Integer(2, 100), f"Runs kept free to confirm the winner, and seeds for accuracy. Default: {DEFAULT_REPEATS}."
     ),
 }
 

@@ -23,6 +23,7 @@ from ignite_bench.launch.placement import place
 from ignite_bench.launch.supervisor import check_can_supervise
 from ignite_bench.results.labels import title_of, unit_of
 from ignite_bench.results.result import RunResult
+from ignite_bench.runner.resolution import resolve_batch
 
 SHARE_FOR_THE_LARGEST_BATCH = 0.06
 FIRST_SECONDS = 1.0
@@ -60,6 +61,7 @@ def _tune(field: Field) -> Tuning:
     if plan.max_accuracy_drop is not None:
         with budget.paused():
             best = keep_what_holds(field, best, findings)
+        findings.seconds_for_accuracy = budget.paused_seconds
     sides = finalists(field, best)
     if "batch_size" in plan.varied:
         spare = plan.repeats * seconds_for_a_repeat(field, sides) * (len(sides) > 1)
@@ -78,6 +80,11 @@ def _check_can_tune(plan: TuningPlan) -> None:
         raise ConfigError("tune starts its own ranks, on one machine. Leave out torchrun, srun and --nnodes.")
 
 
+def _ranks(plan: TuningPlan) -> int:
+    _, placement = place(plan.config)
+    return placement.world_size if placement else 1
+
+
 def _measure_start(track: Track) -> tuple[RunResult, Changes]:
     """If its batch is ours to choose and does not fit, the starting point is the first half of it that does."""
     plan, budget, changes = track.plan, track.budget, Changes()
@@ -92,12 +99,15 @@ def _measure_start(track: Track) -> tuple[RunResult, Changes]:
             raise RunError(f"The starting point alone takes longer than --budget {plan.budget:g}. Raise it.")
         if start.status != "out_of_memory":
             break
-        if "batch_size" not in plan.varied or (size := start.config["batch_size"] or 1) == 1:
+        size = start.config["batch_size"] or resolve_batch(trial.config, _ranks(plan)).batch_size or 1
+        if "batch_size" not in plan.varied or size == 1:
             raise OutOfMemory(f"The starting point does not fit in memory. {start.error}")
         changes = {"batch_size": size // 2}
         budget.say(f"  Batch {size:,} does not fit in memory")
     if start.status != "completed":
         raise RunError(f"The starting point does not run, so there is nothing to tune. {start.error}")
+    if checks_accuracy and start.dataset["synthetic"]:
+        raise ConfigError("Accuracy on synthetic data says nothing. Give a dataset, or leave out --max_accuracy_drop.")
     if checks_accuracy and start.metrics.get("test", {}).get("accuracy") is None:
         raise ConfigError("--max_accuracy_drop needs a metric called accuracy. Add it to the workload's metrics.")
     budget.note_start_up((time.monotonic() - began) / (2 if overrides["diagnose"] else 1), [start])

@@ -34,6 +34,7 @@ class Search:
         self._field, self._varied, self._spare = field, varied, spare
         self.best: Changes = dict(changes_of(field.start))
         self.findings = Findings()
+        self._raced: set[str] = set()
 
     def run(self) -> None:
         """Later passes race again what came close, and what has not met the present leader."""
@@ -79,7 +80,7 @@ class Search:
             sizes = [2 * top, 4 * top] * is_rising + [bottom // 2] * (
                 gains[bottom] >= NEAR_THE_BEST * max(gains.values())
             )
-        best = max(gains.values())
+        best, self.findings.batch_setting = max(gains.values()), dict(self.best)
         self.findings.batch_gains = {size: gain / best for size, gain in sorted(gains.items()) if gain}
         if best >= WORTH_TAKING:  # a smaller batch learns more from an epoch, so a larger one must earn its place
             self._take({"batch_size": min(size for size, gain in gains.items() if gain * WORTH_TAKING > best)})
@@ -87,7 +88,8 @@ class Search:
     def _moves(self, name: str) -> list[Changes]:
         moves = KNOBS[name].moves(Position(self._field.start, self.leader, self._varied))
         if isinstance(moves, str):
-            self.findings.passed_over[name] = moves
+            if name not in self._raced:
+                self.findings.passed_over[name] = moves
             return []
         self.findings.passed_over.pop(name, None)
         return [move for move in moves if self._is_possible(move) and self._after(move) != self.best]
@@ -106,6 +108,7 @@ class Search:
         raced = self._field.race(self.best, due, races, spare)
         showings = [raced[due.index(c)] if c in due else met for c, met in zip(challengers, known, strict=True)]
         for move, showing in zip(moves, showings, strict=True):
+            self._raced.update(move)
             if self._hurdle(move) > 1 and (showing.cause != NO_TIME or self._is_new(move)):
                 self.findings.tried[setting_words(move)] = showing.gain or showing.cause
         return showings
