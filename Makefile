@@ -3,7 +3,6 @@ NODE_PYTHON ?= 3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-BENCH := runs/bench-$(shell date +%Y%m%d-%H%M%S)
 # Two at a time, as most tests use one core or wait for processes to start. Idle OpenMP threads must then not spin.
 PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
@@ -11,9 +10,7 @@ PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesse
 .NOTPARALLEL:
 
 bench: install
-	$(BIN)/python -m ignite_bench fp32 --output $(BENCH)/1-fp32.json
-	$(BIN)/python -m ignite_bench amp --output $(BENCH)/2-amp.json
-	$(BIN)/python -m ignite_bench compare $(BENCH)
+	$(BIN)/python -m ignite_bench bench
 
 gpu-pack:
 	$(PYTHON) benchmarks/gpu_pack.py --python $(NODE_PYTHON) $(if $(DATA),--data "$(DATA)")

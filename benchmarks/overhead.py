@@ -20,9 +20,9 @@ def trivial(num_classes: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(3 * SIDE**2, num_classes))
 
 
-def bare(steps: int) -> float:
+def bare(steps: int, fused: bool = False) -> float:
     model = trivial(CLASSES)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, fused=fused or None)
     images, labels = torch.randn(BATCH_SIZE, 3, SIDE, SIDE), torch.randint(CLASSES, (BATCH_SIZE,))
     start = time.perf_counter()
     for _ in range(steps):
@@ -42,6 +42,7 @@ def harness(steps: int, **options: object) -> float:
 
 SIDES = {
     "bare loop": bare,
+    "bare loop, fused SGD": lambda steps: bare(steps, fused=True),
     "default": harness,
     "--stock": lambda steps: harness(steps, stock=True),
     "--phases": lambda steps: harness(steps, phases=True),

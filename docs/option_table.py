@@ -1,15 +1,36 @@
-"""Writes options.md from the options' declarations: python docs/option_table.py"""
+"""Writes reference/options.md from the declarations of the commands and options: python docs/option_table.py"""
 
 from dataclasses import fields
 from pathlib import Path
 
-from ignite_bench.cli.help import explanation_of
+from ignite_bench.cli.commands import COMMANDS
+from ignite_bench.cli.help import explanation_of, usage_of
 from ignite_bench.options.config import OPTIONS
 from ignite_bench.options.declarations import GROUPS
-from ignite_bench.options.option import Trait
+from ignite_bench.options.option import Option, Trait
 
 INTRODUCTION = """\
-# Options
+# Commands and options
+
+`python -m ignite_bench COMMAND` is also installed as `ignite-bench`. `COMMAND -h` gives its examples and common options.
+
+{commands}
+`--batch_size` and `--batch-size` both work. A switch is turned off with `--name=false` or `--no-name`. In
+`fp32 PATH 64 --stock 1`, where only `MAX_EPOCHS` is missing, the 1 is read as that, with a warning; `--stock=1` is never
+ambiguous. The answer goes to standard output, and progress and warnings go to standard error.
+
+| exit code | meaning |
+| --- | --- |
+| 0 | done |
+| 1 | the run failed, diverged or ran out of memory, or an output could not be written; `--debug` adds the traceback |
+| 2 | bad arguments, data or environment, mostly found before training |
+| 3, 4 | [a gate of `compare`](comparisons.md#gates): worse; cannot tell |
+| 130 | [interrupted](long-runs.md) |
+
+## Options of single commands
+
+{own_options}
+## Options of a run
 
 Every run, sweep and Python call takes these. Unless its row says otherwise, an option can be swept, must be the same on
 every node, and must be the same when a run is resumed. "The recipe's" default is shown for `cifar100`.
@@ -26,17 +47,29 @@ WORDS = {
 def row(name: str) -> str:
     option = OPTIONS[name]
     rules = "; ".join(words for traits, words in WORDS.items() if option.traits & traits)
-    cells = [f"`{f'--{name} {option.kind.placeholder}'.strip()}`", explanation_of(name), rules]
+    return line(flag(name, option), explanation_of(name), rules)
+
+
+def flag(name: str, option: Option) -> str:
+    return f"`{f'--{name} {option.kind.placeholder}'.strip()}`"
+
+
+def line(*cells: str) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
 
 
 def page() -> str:
-    parts = [INTRODUCTION]
+    commands = [line("command", "answers"), line("---", "---")]
+    own = [line("command", "option", "meaning"), line("---", "---", "---")]
+    for name, command in COMMANDS.items():
+        commands.append(line(f"`{usage_of(name)}`", command.help))
+        own += [line(f"`{name}`", flag(*each), each[1].help) for each in command.own_options.items()]
+    parts = [INTRODUCTION.format(commands="".join(commands), own_options="".join(own))]
     for title, group in GROUPS.items():
         rows = "".join(row(declared.name) for declared in fields(group))
-        parts.append(f"## {title.capitalize()}\n\n| option | meaning | rules |\n| --- | --- | --- |\n{rows}")
+        parts.append(f"### {title.capitalize()}\n\n| option | meaning | rules |\n| --- | --- | --- |\n{rows}")
     return "\n".join(parts)
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("options.md").write_text(page())
+    (Path(__file__).parent / "reference/options.md").write_text(page())

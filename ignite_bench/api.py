@@ -19,6 +19,7 @@ from ignite_bench.comparison.sources import Source, all_results, gather
 from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.experiments.tuning.answer import Tuning
 from ignite_bench.experiments.tuning.budget import Budget
+from ignite_bench.experiments.tuning.stored import tuned_comparison
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.config import RunConfig
 from ignite_bench.reports import notebook
@@ -41,7 +42,7 @@ Displayable._views = notebook
 def run(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> RunResult:
     """Run one benchmark and return its result.
 
-    The options have the command line's names (`python -m ignite_bench --help`). A file is written only if
+    The options have the command line's names (`python -m ignite_bench run --help`). A file is written only if
     `output` is given. Failures raise a subclass of `BenchError`.
     """
     config = RunConfig.from_options({"dataset_path": dataset_path, **options})
@@ -84,11 +85,11 @@ def compare(*results: Source, by: str) -> Page: ...
 def compare(*results: Source, by: str | None = None) -> Comparison | Page:
     """Put results side by side, with the first as the baseline.
 
-    Each argument is a RunResult, a Comparison, a file, a folder, or a list of these. With `by`, like work is arranged
-    by "host", by "date" or by a tag instead.
+    Each argument is a RunResult, a Comparison, a file, a folder, or a list of these; or the only one is a Tuning or its
+    folder. With `by`, like work is arranged by "host", by "date" or by a tag instead.
     """
     if by is None:
-        return Comparison(gather(results))
+        return (tuned_comparison(results[0]) if len(results) == 1 else None) or Comparison(gather(results))
     runs, arrange = all_results(results), {"host": by_host, "date": by_date}.get(by)
     return arrange(runs) if arrange else by_tag(runs, by)
 

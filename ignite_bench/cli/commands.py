@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ignite_bench.cli.requests import Compare, Examination, Predict, Report, Request, Run, RunSweep, Tune
+from ignite_bench.cli.requests import Bench, Compare, Examination, Predict, Report, Request, Run, RunSweep, Tune
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.comparison.gate import GATES
 from ignite_bench.comparison.prediction import PREDICT_OPTIONS
 from ignite_bench.experiments.sweeps import plan
 from ignite_bench.experiments.tuning import plan as tuning
-from ignite_bench.options.config import OPTIONS, RunConfig, options_with
-from ignite_bench.options.kinds import Choice, Switch, Text
+from ignite_bench.options.config import OPTIONS, RunConfig, options_with, without
+from ignite_bench.options.kinds import Choice, Integer, Switch, Text
 from ignite_bench.options.option import Option, Trait, parse_option
 
 MANY = "results..."  # stands for any number of positional arguments
@@ -23,6 +23,11 @@ class Command:
     positionals: tuple[str, ...]
     precision: str | None = None
     own_options: Mapping[str, Option] = field(default_factory=dict)
+
+    @property
+    def run_options(self) -> tuple[str, ...]:
+        """Those that have an effect on it."""
+        return tuple(name for name in OPTIONS if name != "precision" or not self.precision)
 
     def request(self, **options: str) -> Request:
         config = RunConfig.from_options(options)
@@ -46,10 +51,26 @@ class ApexCommand(Command):
         return super().request(**{"precision": f"apex-{level}"} | options)
 
 
+class BenchCommand(Command):
+    @property
+    def run_options(self) -> tuple[str, ...]:
+        return tuple(name for name in OPTIONS if name not in ("precision", "stock"))
+
+    def request(self, **options: str) -> Request:
+        for name in options.keys() & OPTIONS.keys() - set(self.run_options):
+            raise ConfigError(f"bench chooses its two sides itself. To choose them by --{name}, use sweep.")
+        config = RunConfig.from_options({name: value for name, value in options.items() if name != "repeats"})
+        return Bench(config, options)
+
+
 class DoctorCommand(Command):
+    @property
+    def run_options(self) -> tuple[str, ...]:
+        return options_with(Trait.FOR_DOCTOR)
+
     def request(self, **options: str) -> Examination:
         deep = bool(parse_option("deep", self.own_options["deep"], options.pop("deep", "false")))
-        for name in options.keys() & OPTIONS.keys() - set(options_with(Trait.FOR_DOCTOR)):
+        for name in options.keys() & OPTIONS.keys() - set(self.run_options):
             raise ConfigError(f"doctor trains nothing, so --{name} has no effect. Leave it out.")
         if deep and "dataset_path" not in options:
             raise ConfigError("--deep decodes a dataset's images. Give its path.")
@@ -62,11 +83,19 @@ class SweepCommand(Command):
 
 
 class TuneCommand(Command):
+    @property
+    def run_options(self) -> tuple[str, ...]:
+        return (*without(Trait.OUTPUT, OPTIONS), "overwrite", "quiet", "debug")
+
     def request(self, **options: str) -> Request:
         return Tune(tuning.TuningPlan.from_options(options))
 
 
 class StoredResultsCommand(Command):
+    @property
+    def run_options(self) -> tuple[str, ...]:
+        return ("debug",)
+
     def parsed(self, results: tuple[str, ...], options: Mapping[str, str]) -> dict[str, Any]:
         known = {"debug": OPTIONS["debug"], **self.own_options}
         for name in options.keys() - known.keys():
@@ -101,9 +130,15 @@ _REPORT_FILE = {
     "output": Option(Text("PATH"), "The file: .html, .md or .csv."),
     "overwrite": Option(Switch(), "Replace it if it exists."),
 }
+_FOLDER = {"output": Option(Text("PATH"), "The folder for its files. Default: a new one under runs/.")}
 _LENGTH_BY_POSITION = ("dataset_path", "batch_size", "max_epochs")
 
 COMMANDS = {
+    "bench": BenchCommand(
+        "does mixed precision pay here? An answer and a report in two minutes",
+        ("dataset_path",),
+        own_options={"repeats": Option(Integer(1), "Runs of each side, of 5 s each. Default: 5.")} | _FOLDER,
+    ),
     "fp32": Command("one run in IEEE single precision", _LENGTH_BY_POSITION, "fp32"),
     "amp": Command("one run in mixed precision: fp16 on CUDA, bf16 on a CPU", _LENGTH_BY_POSITION, "amp"),
     "apex": ApexCommand(
@@ -114,33 +149,36 @@ COMMANDS = {
     ),
     "run": Command("one run at --precision, else at the recipe's", ("dataset_path",)),
     "sweep": SweepCommand(
-        "every combination of comma-separated values, each run in a fresh process, into the folder --output",
+        "how much faster is one setting than another?",
         ("dataset_path",),
-        own_options=plan.OWN_OPTIONS,
+        own_options=plan.OWN_OPTIONS | _FOLDER,
     ),
     "tune": TuneCommand(
-        "the fastest settings for this workload on this machine; an option that you give is fixed",
+        "which settings are the fastest for this workload on this machine?",
         ("dataset_path",),
-        own_options=tuning.OWN_OPTIONS,
+        own_options=tuning.OWN_OPTIONS | _FOLDER,
     ),
     "compare": CompareCommand(
-        "result files or folders side by side; the first is the baseline",
+        "stored results side by side: a verdict, a CI gate, a fleet or a history",
         (MANY,),
         own_options={name: option for name, (option, _) in GATES.items()} | _BY | _JSON,
     ),
     "report": ReportCommand(
-        "the same as a file, with charts in HTML",
+        "stored results as HTML with charts, as Markdown or as CSV",
         (MANY,),
         own_options=_REPORT_FILE | _BY,
     ),
     "predict": PredictCommand(
-        "what more ranks would give, and which link they need, from a run with --diagnose",
+        "what would more machines give, and which network do they need?",
         (MANY,),
         own_options=PREDICT_OPTIONS | _JSON | _REPORT_FILE,
     ),
     "doctor": DoctorCommand(
-        "what this machine and this dataset can run; with --backend, a test of each device and of their links",
+        "what can this machine and this dataset run, and is anything wrong with them?",
         ("dataset_path",),
-        own_options={"deep": Option(Switch(), "Decode every image of the dataset.")},
+        own_options={
+            "deep": Option(Switch(), "Decode every image of the dataset."),
+            "output": Option(Text("PATH"), "Measure each device too, and store it in this file, or in a FOLDER/."),
+        },
     ),
 }

@@ -8,20 +8,29 @@ from functools import cache
 from typing import Any
 
 from ignite_bench.cli.commands import COMMANDS, MANY
+from ignite_bench.cli.examples import GUIDES
 from ignite_bench.options import declarations
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.options.config import OPTIONS
 from ignite_bench.options.declarations import GROUPS
+from ignite_bench.options.option import Trait
 from ignite_bench.options.recipes import DEFAULT_RECIPE, RECIPES
 
 WIDTH = 100
 INDENT = " " * 26
 
-INTRODUCTION = """\
+PROGRAM = "python -m ignite_bench"
+
+OVERVIEW = f"""\
 Benchmarks the training of an image classifier, or of your own workload.
 
-Usage: python -m ignite_bench COMMAND [OPTIONS]
-"""
+Usage: {PROGRAM} COMMAND [OPTIONS]
+
+Commands:
+{{commands}}
+
+Start with: {PROGRAM} bench
+COMMAND -h gives a command's examples and common options, and COMMAND --help all of its options."""
 
 CLOSING = """\
 --batch_size and --batch-size both work. Turn a switch off with --name=false or --no-name.
@@ -29,21 +38,36 @@ Exit codes: 0 done; 1 the run failed; 2 bad arguments, data or environment; 3 a 
 4 cannot tell (compare --fail_if_...); 130 interrupted."""
 
 
-def help_text() -> str:
-    lines = [INTRODUCTION, "Commands:"]
-    for name, command in COMMANDS.items():
-        usage = " ".join(f"[{positional.upper()}" for positional in command.positionals)
-        usage = MANY.upper() if MANY in command.positionals else usage + "]" * len(command.positionals)
-        lines += _entry(f"{name} {usage}", command.help)
-        for flag, option in command.own_options.items():
-            lines += _entry(f"  --{flag} {option.kind.placeholder}", option.help)
+def help_text(name: str | None = None, is_brief: bool = False) -> str:
+    if name is None:
+        return OVERVIEW.format(commands="\n".join(f"  {name:<9}{each.help}" for name, each in COMMANDS.items()))
+    command, guide = COMMANDS[name], GUIDES[name]
+    lines = [f"Usage: {PROGRAM} {usage_of(name)} [OPTIONS]", "", textwrap.fill(guide.purpose, WIDTH), "", "Examples:"]
+    for title, words in guide.examples.items():
+        lines += [f"  # {title}", f"  {PROGRAM} {name} {words}".rstrip()]
+    shared = [each for each in command.run_options if each not in command.own_options]
+    common = [each for each in shared if Trait.COMMON in OPTIONS[each].traits]
+    lines += ["", "Common options:"]
+    for flag, option in command.own_options.items():
+        lines += _entry(f"--{flag} {option.kind.placeholder}", option.help)
+    lines += _entries(common)
+    if is_brief:
+        return "\n".join([*lines, "", f"{name} --help gives all of its options."])
     for title, group in GROUPS.items():
-        lines += ["", f"{title.capitalize()}:"]
-        for declared in fields(group):
-            lines += _entry(
-                f"--{declared.name} {OPTIONS[declared.name].kind.placeholder}", explanation_of(declared.name)
-            )
+        if rest := [each.name for each in fields(group) if each.name in shared and each.name not in common]:
+            lines += ["", f"{title.capitalize()}:", *_entries(rest)]
     return "\n".join([*lines, "", CLOSING])
+
+
+def usage_of(name: str) -> str:
+    positionals = COMMANDS[name].positionals
+    nested = " ".join(f"[{each.upper()}" for each in positionals) + "]" * len(positionals)
+    return f"{name} {MANY.upper() if MANY in positionals else nested}"
+
+
+def _entries(names: list[str]) -> list[str]:
+    terms = {name: f"--{name} {OPTIONS[name].kind.placeholder}" for name in names}
+    return [line for name, term in terms.items() for line in _entry(term, explanation_of(name))]
 
 
 def explanation_of(name: str) -> str:
@@ -63,5 +87,6 @@ def _entry(term: str, explanation: str) -> list[str]:
     term = f"  {term}".rstrip()
     lines = textwrap.wrap(explanation, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT, break_on_hyphens=False)
     if len(term) + 2 > len(INDENT):
-        return [term, *lines]
+        choices = textwrap.wrap(term.replace("|", "| "), WIDTH, subsequent_indent=" " * 6)
+        return [*(line.replace("| ", "|") for line in choices), *lines]
     return [term + lines[0][len(term) :], *lines[1:]]

@@ -32,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _exit_code(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
-        show(help_text(), sys.stdout)
+        command = next((word for word in arguments[:2] if word in COMMANDS), None)
+        show(help_text(command, is_brief="-h" in arguments), sys.stdout)
         return 0
     if arguments[0] == "--version":
         show(f"ignite_bench {VERSION}", sys.stdout)

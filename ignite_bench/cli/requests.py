@@ -79,6 +79,24 @@ class RunSweep:
 
 
 @dataclass(frozen=True)
+class Bench(Run):
+    given: dict[str, str]
+
+    def execute(self) -> int:
+        from ignite_bench.experiments.sweeps.first_answer import choose_question  # late, as they import torch
+        from ignite_bench.experiments.sweeps.running import run_sweep
+
+        question = choose_question(self.config, self.given, RUNS)
+        if not self.config.quiet:
+            show(wrapped(f"{question.preface}Measuring: {question.text}"), sys.stderr)
+        if (comparison := run_sweep(question.sweep, question.folder)) is None:
+            return 0
+        api.report(comparison, output=question.report_path, overwrite=True)
+        is_shown = show_answer(question.answer(comparison))
+        return 0 if is_shown and all(row.speed for row in comparison.rows) else RunError.exit_code
+
+
+@dataclass(frozen=True)
 class Tune:
     plan: TuningPlan
 

@@ -10,6 +10,8 @@ class Views(Protocol):
 
     def to_html(self, shown: Any) -> str: ...
 
+    def format_summary(self, result: Any) -> str: ...
+
 
 class Displayable:
     _views: ClassVar[Views]  # api.py sets it, since reports are built on the classes that derive from this one

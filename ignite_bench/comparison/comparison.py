@@ -15,6 +15,7 @@ from ignite_bench.comparison.sides import Side
 from ignite_bench.comparison.tables import Table
 from ignite_bench.comparison.verdict import fastest, unfinished_aside, verdict, winner
 from ignite_bench.options.option import parse_option
+from ignite_bench.results.labels import data_name
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 
@@ -22,8 +23,9 @@ from ignite_bench.results.result import RunResult
 class Comparison(Displayable):
     """`print` gives the command line's text. Repeats of a setting share a row, and the first row is the baseline."""
 
-    def __init__(self, sides: Sequence[Side]) -> None:
-        self.rows = make_rows(sides)
+    def __init__(self, sides: Sequence[Side], tuning: str | None = None) -> None:
+        """`tuning` is the answer of `tune`, where these runs confirm it."""
+        self.rows, self.tuning = make_rows(sides), tuning
 
     @property
     def results(self) -> list[RunResult]:
@@ -71,8 +73,9 @@ class Comparison(Displayable):
 
     def title(self) -> str:
         """What all rows have in common."""
-        known = [row.side.settings | row.side.machine for row in self.rows if row.side.typical.environment] or [{}]
-        parts = {"model": "{}", "precision": "{}", "batch_size": "batch {}", "dataset": "{} data", "hardware": "{}"}
+        sides = [row.side for row in self.rows if row.side.typical.environment]
+        known = [side.settings | side.machine | {"dataset": data_name(side.typical)} for side in sides] or [{}]
+        parts = {"model": "{}", "precision": "{}", "batch_size": "batch {}", "dataset": "on {}", "hardware": "{}"}
         shared = [
             form.format(value)
             for name, form in parts.items()

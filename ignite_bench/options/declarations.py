@@ -38,11 +38,11 @@ COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-
 class WorkloadOptions(Generic[Open]):
     dataset_path: str | None = option(Text("PATH"), T.LOCATION)
     """The dataset's folder or archive, or a folder to download it into. Default: synthetic data."""
-    workload: Any = option(WorkloadFactory())
+    workload: Any = option(WorkloadFactory(), T.COMMON)
     """A function that returns your own Workload: a model, data and a loss. Default: image classification."""
     recipe: str | Open = option(Choice(tuple(RECIPES)), T.WORK | T.NEEDS_IMAGES)
     """Named set of defaults. Default: cifar100."""
-    model: str | Callable[..., Any] | Open = option(Model(), T.WORK | T.NEEDS_IMAGES)
+    model: str | Callable[..., Any] | Open = option(Model(), T.WORK | T.NEEDS_IMAGES | T.COMMON)
     """A torchvision classifier such as resnet50, timm:NAME, or package.module:factory."""
     dataset: str | Open = option(Choice(DATASET_KINDS), T.FOR_DOCTOR | T.NEEDS_IMAGES)
     """Which dataset to read or download. Default: recognised from the files, else from the folder's name."""
@@ -59,7 +59,7 @@ class WorkloadOptions(Generic[Open]):
     """Side of the model's input in pixels. Under the default recipe it follows the data."""
     num_classes: int | Open = option(Integer(2, 1_000_000), T.WORK | T.NEEDS_IMAGES)
     """Outputs of the model. Default: from --recipe if given, else from the data."""
-    batch_size: int | Open = option(Integer(1), T.WORK)
+    batch_size: int | Open = option(Integer(1), T.WORK | T.COMMON)
     """Samples per forward pass and device; 32 for --workload."""
     global_batch_size: int | Open = option(Integer(1))
     """Samples per step on all ranks, instead of --batch_size."""
@@ -73,11 +73,11 @@ class WorkloadOptions(Generic[Open]):
 
 @dataclass(frozen=True, kw_only=True)
 class LengthOptions(Generic[Open]):
-    max_epochs: int | Open = option(Integer(1), T.LENGTH)
+    max_epochs: int | Open = option(Integer(1), T.LENGTH | T.COMMON)
     """Epochs to train; 2 for synthetic data on a CPU, 1 for --workload."""
     epoch_length: int | None = option(Integer(1), T.LENGTH)
     """Shorten each epoch to this many steps. Default: the whole training set; 4 for synthetic data on a CPU."""
-    max_time: float | None = option(Number(zero_allowed=False), T.LENGTH)
+    max_time: float | None = option(Number(zero_allowed=False), T.LENGTH | T.COMMON)
     """Stop after this many seconds of measured training. Default: no limit."""
     warmup_steps: int | Open = option(Integer(0), T.FREE_ON_RESUME)
     """Steps run, then undone, before the clock starts. Default: 10 on CUDA, 2 on a CPU."""
@@ -105,7 +105,7 @@ class OptimizerOptions(Generic[Open]):
 
 @dataclass(frozen=True, kw_only=True)
 class PrecisionOptions(Generic[Open]):
-    precision: str | Open = option(Choice((*PRECISIONS, "amp")))
+    precision: str | Open = option(Choice((*PRECISIONS, "amp")), T.COMMON)
     """fp32 has TF32 off; amp is amp-fp16 on CUDA and amp-bf16 on a CPU."""
     loss_scale: str | float | None = option(LossScale(), T.FOLLOWS_PRECISION)
     """For fp16. A step that overflows is skipped and counted. Default: dynamic."""
@@ -150,7 +150,7 @@ class SpeedOptions(Generic[Open]):
 class DeviceOptions(Generic[Open]):
     device: str | Open = option(DeviceName(), T.FOLLOWS_RANKS | T.FREE_BY_RANK | T.FOR_DOCTOR)
     """Where to train. Default: cuda if there is a GPU, else cpu."""
-    backend: str | None = option(Choice(("nccl", "gloo")), T.SETS_RANKS | T.FOR_DOCTOR)
+    backend: str | None = option(Choice(("nccl", "gloo")), T.SETS_RANKS | T.FOR_DOCTOR | T.COMMON)
     """Train on several ranks: nccl for GPUs, gloo for CPUs. Default: one device."""
     nproc_per_node: int | None = option(Integer(1, 1024), T.SETS_RANKS | T.FOR_DOCTOR)
     """Ranks on each machine. Default: every visible GPU, or 2 on a single CPU machine."""
@@ -177,7 +177,7 @@ class DeviceOptions(Generic[Open]):
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions(Generic[Open]):
-    output: str | None = option(Text("PATH"), T.DESTINATION | T.FOR_DOCTOR)
+    output: str | None = option(Text("PATH"), T.DESTINATION | T.FOR_DOCTOR | T.COMMON)
     """The result file. Default: a new file under runs/ (from Python, no file)."""
     overwrite: bool = option(Switch(), T.DESTINATION | T.FOR_DOCTOR, default=False)
     """Replace existing results, traces and checkpoints."""
@@ -187,7 +187,7 @@ class OutputOptions(Generic[Open]):
     """What all of the run's machines cost for an hour, in any currency. Gives the cost per million samples."""
     phases: bool | Open = option(Switch())
     """Time the phases of a step, at a small cost in throughput."""
-    diagnose: bool = option(Switch(), T.OUTPUT | T.ON_FOR_ALL_RANKS, default=False)
+    diagnose: bool = option(Switch(), T.OUTPUT | T.ON_FOR_ALL_RANKS | T.COMMON, default=False)
     """After the run, find what limits its speed."""
     trace: str | None = option(Text("PATH"), T.DESTINATION | T.ON_FOR_ALL_RANKS)
     """After the run, write a torch.profiler trace of extra steps."""

@@ -36,6 +36,7 @@ class Trait(Flag):
     BUILDS_OPTIMIZER = auto()  # it stays None where there is none to build
     PICKS_LABELS = auto()
     FOR_DOCTOR = auto()
+    COMMON = auto()  # a command's help shows it first
     FORMERLY_OFF = auto()  # on by default, but a result from before it existed ran without it
 
     LOCATION = FREE_ON_RESUME | FREE_BY_RANK | FREE_BY_REPEAT | FOR_DOCTOR  # where data and other nodes are
@@ -66,5 +67,5 @@ def find_option(name: str, options: Mapping[str, Option]) -> Option:
         # An abbreviation such as --batch or --epochs is part of the name, which difflib may not rank first.
         wider = [known for known in options if len(name) > 3 and name in known]
         hint = did_you_mean(name, wider, "--") or did_you_mean(name, options, "--")
-        raise ConfigError(f"Unknown option --{name}.{hint} --help lists the options.")
+        raise ConfigError(f"Unknown option --{name}.{hint} COMMAND --help lists the options.")
     return options[name]

@@ -24,11 +24,14 @@ HEAD = """<!doctype html>
 def page(comparison: Comparison) -> str:
     days = sorted(printable(run.started_at[:10]) for run in comparison.results)
     when = days[0] if days[0] == days[-1] else f"{days[0]} to {days[-1]}"
+    answer = sections.tuning_lines(comparison)
     parts = [
         element("p", comparison.verdict, "verdict"),
         f'<div class="scrolls">{table(figures_table(comparison.rows), "figures")}</div>',
         bullets(comparison.warnings, "warnings"),
+        *_section("What tune found", [element("pre", "\n".join(answer))] * bool(answer)),
         *_charts(comparison),
+        *_section("Taking turns", (element("p", line) for line in sections.turns(comparison))),
         *_section("What limits it", (element("h3", t) + bullets(found) for t, found in sections.diagnoses(comparison))),
         *_section(
             "Published by others", (element("h3", t) + bullets(own) for t, own in sections.published(comparison))

@@ -17,6 +17,10 @@ def document(comparison: Comparison) -> str:
     blocks = [f"# {escape(comparison.title())}", escape(comparison.verdict), table(figures_table(comparison.rows))]
     if comparison.warnings:
         blocks += ["## Warnings", _bullets(comparison.warnings)]
+    if answer := sections.tuning_lines(comparison):
+        blocks += ["## What tune found", _code(answer)]
+    if turns := sections.turns(comparison):
+        blocks += ["## Taking turns", _bullets(turns)]
     if diagnoses := sections.diagnoses(comparison):
         blocks += ["## What limits it", *(f"### {escape(title)}\n\n{_bullets(found)}" for title, found in diagnoses)]
     if published := sections.published(comparison):

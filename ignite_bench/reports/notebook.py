@@ -11,7 +11,10 @@ from ignite_bench.comparison.tables import figures_table
 from ignite_bench.reports import html, sections
 from ignite_bench.reports.charts import one_figure
 from ignite_bench.reports.page_charts import page_figure
+from ignite_bench.reports.summary import format_summary
 from ignite_bench.results.result import RunResult
+
+__all__ = ["format_summary", "plot", "to_frame", "to_html"]  # the views that Displayable asks for
 
 
 def to_html(shown: RunResult | Comparison | Page) -> str:

@@ -1,6 +1,7 @@
 """The text that ends a run."""
 
 import math
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ from ignite_bench.common import units
 from ignite_bench.common.text import few, printable, wrapped
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
-from ignite_bench.results.labels import MOST_CLASSES_NAMED, caveats_of, hardware_words, size_words, title_of, unit_of
+from ignite_bench.options.recipes import DEFAULT_RECIPE
+from ignite_bench.results.labels import MOST_CLASSES_NAMED, caveats_of, data_name, hardware_words, size_words, title_of, unit_of
 from ignite_bench.results.limits import launch_remedy
 from ignite_bench.results.published import published_lines
 from ignite_bench.results.result import RunResult
@@ -21,6 +23,8 @@ Figures = Mapping[str, Any]  # of a run with steps, where those that are read ar
 
 
 def format_summary(result: RunResult) -> str:
+    if result.examination or not result.environment:
+        return "\n".join(filter(None, [repr(result), result.error]))
     ending = [] if result.status == "completed" else [result.status.upper()]
     title = title_of(result) + units.bracketed(ending + caveats_of(result))
     if not result.step_seconds:
@@ -52,7 +56,9 @@ def _published(result: RunResult) -> str:
 
 
 def table(rows: Rows) -> str:
-    return "\n".join(f"  {label:<{LABEL_WIDTH}}{text}" for label, text in rows)
+    wrapper = textwrap.TextWrapper(100 - LABEL_WIDTH - 2, break_on_hyphens=False, break_long_words=False)
+    margin = "\n" + " " * (LABEL_WIDTH + 2)
+    return "\n".join(f"  {label:<{LABEL_WIDTH}}{margin.join(wrapper.wrap(text))}" for label, text in rows)
 
 
 def _epoch_lines(result: RunResult) -> list[str]:
@@ -71,7 +77,8 @@ def _epoch_lines(result: RunResult) -> list[str]:
     lines = [f"Mean elapsed time for 1 epoch: {text}"]
     if summary["estimated_full_epoch_seconds"]:
         estimate = units.rough_duration(summary["estimated_full_epoch_seconds"])
-        lines.append(f"Estimate for a full epoch of {result.dataset['full_epoch_steps']:,} steps: {estimate}")
+        steps = result.dataset.get("full_epoch_steps")
+        lines.append(f"Estimate for a full epoch{f' of {steps:,} steps' if steps else ''}: {estimate}")
     return lines
 
 
@@ -158,7 +165,7 @@ def _learning_rows(result: RunResult) -> Rows:
             f"reached after {units.duration(seconds)} {counted_time}, in epoch {epochs}" if seconds else "not reached"
         )
         rows.append(("Target", f"test accuracy {target:.2%}: {took}"))
-    if scale := result.config["loss_scale"]:
+    if scale := result.config.get("loss_scale"):
         kind = scale if scale == "dynamic" else f"fixed at {scale:g}"
         # An epoch that was broken off has no accuracy, and its skipped steps were not counted either.
         is_whole = result.status == "completed"
@@ -206,6 +213,9 @@ def _rank_rows(result: RunResult) -> Rows:
 
 def _setting_rows(result: RunResult) -> Rows:
     config, environment = result.config, result.environment
+    if config.get("own_engine"):
+        device = f"{config['device']}: {hardware_words(environment)}; torch {environment['versions']['torch']}"
+        return [("Device", device), *_tag_rows(config), _file_row(result)]
     switched_on = [name for name in options_with(Trait.SPEED_UP) if config.get(name)]
     speed_ups = [name if config[name] is True else f"{name} {config[name]}" for name in switched_on]
     device = f"{config['device']}: {hardware_words(environment)}, {units.count(config['threads'], 'thread')}"
@@ -215,9 +225,9 @@ def _setting_rows(result: RunResult) -> Rows:
         ("Device", f"{device}; torch {environment['versions']['torch']}"),
         *_rank_rows(result),
         *_data_rows(result),
-        _recipe_row(result.config),
+        *_training_rows(result),
         ("Speed-ups", ", ".join(speed_ups) or "none"),
-        *([("Tags", printable(config["tags"]))] if config.get("tags") else []),
+        *_tag_rows(config),
         *(("Resumed", f"after epoch {each['after_epoch']}, at {each['at']}") for each in result.restarts or []),
         _file_row(result),
     ]
@@ -226,11 +236,11 @@ def _setting_rows(result: RunResult) -> Rows:
 def _data_rows(result: RunResult) -> Rows:
     config, dataset = result.config, result.dataset
     if config.get("workload"):
-        return [("Data", printable(f"{dataset['name']}, {dataset['format']}, {size_words(dataset, 'samples')}"))]
+        return [("Data", printable(f"{dataset['name']} ({dataset['format']}), {size_words(dataset, 'samples')}"))]
     rows = [
         (
             "Data",
-            f"{dataset['name']}, {size_words(dataset)}; {config['image_size']} px, {config['num_classes']} classes",
+            f"{data_name(result)}, {size_words(dataset)}; {config['image_size']} px, {config['num_classes']} classes",
         )
     ]
     if dataset.get("class_names"):
@@ -241,12 +251,20 @@ def _data_rows(result: RunResult) -> Rows:
     return [(label, printable(text)) for label, text in rows]
 
 
-def _recipe_row(config: Figures) -> tuple[str, str]:
+def _tag_rows(config: Figures) -> Rows:
+    return [("Tags", printable(config["tags"]))] if config.get("tags") else []
+
+
+def _training_rows(result: RunResult) -> Rows:
+    """The default recipe is not named: it is called after a dataset, which the run need not have used."""
+    config = result.config
+    recipe = [("Recipe", config["recipe"])] * (config["recipe"] not in (None, DEFAULT_RECIPE))
+    if config.get("inference"):
+        return [*recipe, ("Seed", str(config["seed"]))]
     rates = [f"{name} {config[name]:g}" for name in ("lr", "momentum", "weight_decay") if config[name] is not None]
     optimizer = f"{config['optimizer']} with {', '.join(rates)}" if rates else "the workload's optimizer"
     optimizer += f", {config['lr_schedule']} schedule" * (config["lr_schedule"] != "constant")
-    parts = [config["recipe"], None if config.get("inference") else optimizer, f"seed {config['seed']}"]
-    return "Recipe", "; ".join(filter(None, parts))
+    return [*recipe, ("Optimizer", f"{optimizer}; seed {config['seed']}")]
 
 
 def _file_row(result: RunResult) -> tuple[str, str]:

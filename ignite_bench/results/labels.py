@@ -1,10 +1,13 @@
 """The words that name a run, and those that must stand beside its figures."""
 
+from pathlib import PurePath
+
 from ignite_bench.common.text import few
 from ignite_bench.results.records import DatasetFacts, Environment
 from ignite_bench.results.result import RunResult
 
 MOST_CLASSES_NAMED = 10
+KNOWN_BY_NAME = ("cifar10", "cifar100", "synthetic")
 
 
 def caveats(*, synthetic: bool, shortened: bool, emulated: bool) -> list[str]:
@@ -31,11 +34,23 @@ def host_of(result: RunResult) -> str | None:
 
 def title_of(result: RunResult) -> str:
     config, ranks = result.config, result.world_size
+    if config.get("own_engine"):
+        parts = config["model"] or "Your own loop", config["precision"], f"{config['batch_size']} {unit_of(result)} a step"
+        return ", ".join(filter(None, parts)) + f" on each of {ranks} ranks" * (ranks > 1)
     batch = f"batch {config['batch_size']}" + f" x {config.get('accumulate')} accumulated" * (
         config.get("accumulate", 1) > 1
     )
     spread = f" on each of {ranks} ranks (global batch {config['global_batch_size']})" if ranks > 1 else ""
     return f"{subject_of(result)}, {config['precision']}{' inference' * bool(config.get('inference'))}, {batch}{spread}"
+
+
+def data_name(result: RunResult) -> str | None:
+    """A dataset that is known only by its format goes by its folder."""
+    kind, path = result.config.get("dataset"), result.config.get("dataset_path")
+    if kind in KNOWN_BY_NAME or not path:
+        return kind
+    *_, above, own = "", "", *PurePath(str(path)).parts
+    return f"{above.strip('/')}/{own}".lstrip("/") if own.lower() in ("train", "images", "data") else own or kind
 
 
 def size_words(dataset: DatasetFacts, noun: str = "images") -> str:

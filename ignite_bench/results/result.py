@@ -1,4 +1,4 @@
-"""What a run measured. The attributes mirror the result file; docs/results.md describes them."""
+"""What a run measured. The attributes mirror the result file; docs/reference/formats.md describes them."""
 
 import json
 import math
@@ -87,6 +87,9 @@ class RunResult(Displayable):
     def __repr__(self) -> str:
         subject = self.config.get("model") or self.config.get("workload")
         return f"<RunResult {subject} {self.config.get('precision')}: {self.status}>"
+
+    def __str__(self) -> str:
+        return self._views.format_summary(self)
 
     def to_dict(self) -> Record:
         """The content of the result file, with None for numbers that are not finite."""

@@ -1,0 +1,21 @@
+"""Runs the notebooks and stores them with their outputs: python docs/run_notebooks.py [NAME...]"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+
+if __name__ == "__main__":
+    os.environ["IGNITE_BENCH_HOST"] = ""
+    for path in [NOTEBOOKS / f"{name}.ipynb" for name in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb")):
+        notebook = nbformat.read(path, as_version=4)
+        with tempfile.TemporaryDirectory() as scratch:
+            NotebookClient(notebook, timeout=1800, record_timing=False, store_widget_state=False).execute(cwd=scratch)
+        for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):  # progress goes to standard error
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        nbformat.write(notebook, path)
