@@ -54,7 +54,6 @@ WORKS = {
     "wide_resnet50_2, 32 px, batch 256, fp32": Work("wide_resnet50_2", 32, 256, "fp32"),
     "wide_resnet50_2, 32 px, batch 256, bf16": Work("wide_resnet50_2", 32, 256, "amp-bf16"),
     "resnet50, 224 px, batch 32, bf16": Work("resnet50", 224, 32, "amp-bf16"),
-    "resnet50, 224 px, batch 32, fp32": Work("resnet50", 224, 32, "fp32"),
 }
 
 

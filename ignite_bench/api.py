@@ -19,8 +19,8 @@ from ignite_bench.comparison.sources import Source, all_results, gather
 from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.experiments.tuning.answer import Tuning
 from ignite_bench.experiments.tuning.budget import Budget
-from ignite_bench.experiments.tuning.stored import tuned_comparison
 from ignite_bench.experiments.tuning.plan import TuningPlan
+from ignite_bench.experiments.tuning.stored import tuned_comparison
 from ignite_bench.options.config import RunConfig
 from ignite_bench.reports import notebook
 from ignite_bench.reports.writing import write_report

@@ -10,7 +10,15 @@ from ignite_bench.common.text import few, printable, wrapped
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.options.recipes import DEFAULT_RECIPE
-from ignite_bench.results.labels import MOST_CLASSES_NAMED, caveats_of, data_name, hardware_words, size_words, title_of, unit_of
+from ignite_bench.results.labels import (
+    MOST_CLASSES_NAMED,
+    caveats_of,
+    data_name,
+    hardware_words,
+    size_words,
+    title_of,
+    unit_of,
+)
 from ignite_bench.results.limits import launch_remedy
 from ignite_bench.results.published import published_lines
 from ignite_bench.results.result import RunResult

@@ -35,7 +35,11 @@ def host_of(result: RunResult) -> str | None:
 def title_of(result: RunResult) -> str:
     config, ranks = result.config, result.world_size
     if config.get("own_engine"):
-        parts = config["model"] or "Your own loop", config["precision"], f"{config['batch_size']} {unit_of(result)} a step"
+        parts = (
+            config["model"] or "Your own loop",
+            config["precision"],
+            f"{config['batch_size']} {unit_of(result)} a step",
+        )
         return ", ".join(filter(None, parts)) + f" on each of {ranks} ranks" * (ranks > 1)
     batch = f"batch {config['batch_size']}" + f" x {config.get('accumulate')} accumulated" * (
         config.get("accumulate", 1) > 1
