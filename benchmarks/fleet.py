@@ -56,6 +56,7 @@ def seconds_for_1000(run: ignite_bench.RunResult) -> float:
 def main(output: str | None = None) -> None:
     print(fleet := ignite_bench.compare(runs := real_runs(), by="host"), flush=True)
     figures = {"hosts": fleet.to_dicts(), "planted": f"node{SLOW_HOST}", "seconds_for_1000": seconds_for_1000(runs[0])}
+    figures["printed"] = str(fleet)
     figures["false_alarms"] = {hosts: false_alarms(hosts, fleets) for hosts, fleets in ((8, 20_000), (1000, 2000))}
     print(figures["false_alarms"], figures["seconds_for_1000"])
     store(output, figures, on_cpu=True)

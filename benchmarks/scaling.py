@@ -4,6 +4,8 @@ sudo python benchmarks/scaling.py --output benchmarks/results/scaling.json
 """
 
 import copy
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -30,20 +32,35 @@ def alone(**options: Any) -> RunResult:
     return run_trial(Trial(ignite_bench.RunConfig(device="cpu", **options)))
 
 
-def shaped_links(rounds: int) -> dict[str, list[list[float]]]:
-    """Predicted and measured images/s. Each prediction is from a run on one rank just before, as the machine drifts."""
+def flags(options: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
+def beside_a_copy(scratch: str) -> RunResult:
+    """The two nodes are cores of one machine, where they slow each other even with nothing to exchange."""
+    endless = flags(WORK | {"max_epochs": 1000, "quiet": True})
+    line = [sys.executable, "-m", "ignite_bench", "run", *endless]
+    with subprocess.Popen(line, cwd=scratch, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as neighbour:
+        try:
+            return alone(**WORK, warmup_steps=8)
+        finally:
+            neighbour.terminate()
+
+
+def shaped_links(rounds: int) -> dict[str, list[dict[str, float]]]:
+    """In images/s. Each prediction is from a run on one rank just before, as the machine drifts."""
     diagnosed, found = alone(**WORK, diagnose=True), {str(link): [] for link in LINKS_GBPS}
     with namespaces.nodes(2), tempfile.TemporaryDirectory() as scratch:
         for link in LINKS_GBPS * rounds:
             for node in (0, 1):
                 namespaces.shape(node, link)
-            one, file = alone(**WORK), Path(scratch, "two.json")
-            one.gradients = diagnosed.gradients
-            flags = [f"--{name}={value}" for name, value in WORK.items()]
-            namespaces.on_each(2, ["run", *flags, f"--output={file}", "--overwrite", "--quiet"])
-            [row] = ignite_bench.predict(one, ranks=2, link_gbps=link).to_dicts()
-            real = ignite_bench.load(file).summary["samples_per_second"]
-            found[str(link)].append([one.summary["samples_per_second"], row["samples_per_second"], real])
+            rates, file = {}, Path(scratch, "two.json")
+            for name, one in {"idle": alone(**WORK), "busy": beside_a_copy(scratch)}.items():
+                one.gradients = diagnosed.gradients
+                [row] = ignite_bench.predict(one, ranks=2, link_gbps=link).to_dicts()
+                rates |= {f"one, {name}": one.summary["samples_per_second"], name: row["samples_per_second"]}
+            namespaces.on_each(2, ["run", *flags(WORK), f"--output={file}", "--overwrite", "--quiet"])
+            found[str(link)].append(rates | {"measured": ignite_bench.load(file).summary["samples_per_second"]})
             print(link, found[str(link)][-1], flush=True)
     return found
 

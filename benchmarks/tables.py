@@ -1,22 +1,23 @@
-"""Rewrites the tables of benchmarks.md and the README from results/. Each stands between two comments that name it.
+"""Rewrites the tables and the quoted output in PAGES from results/. Each stands between two comments that name it.
 
 python benchmarks/tables.py
 """
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from ignite_bench import compare
+from ignite_bench import load
 from ignite_bench.comparison.intervals import Estimate, geometric_mean, mean
+from ignite_bench.options.command_line import as_typed
 
 HERE = Path(__file__).parent
-PAGES = [HERE.parent / name for name in ("benchmarks.md", "README.md")]
+PAGES = [HERE.parent / name for name in ("benchmarks.md", "README.md", "docs/guides/nodes.md")]
 MIB = 2**20
-CPUS = {"Xeon, AVX-512": "", "EPYC, AVX2": "avx2/"}  # and where in results/ their figures for the targets are
+PEER_TARGETS = (2.3, 3.2, 1.6)  # in the order of the works in peers.py
 
 Runs = list[dict[str, Any]]
 
@@ -66,8 +67,7 @@ def against(name: str, reference: str, *extras: tuple[str, Callable[[Runs], str]
 
 def machines() -> str:
     files: dict[tuple[str, ...], list[str]] = {}
-    names = [folder + path.stem for folder in CPUS.values() for path in sorted(HERE.glob(f"results/{folder}*.json"))]
-    for file in names:
+    for file in sorted(path.stem for path in HERE.glob("results/*.json")):
         figures = stored(file)
         machine, versions = figures["machine"], figures["machine"]["versions"]
         hardware = f"{machine['devices'][0]['name']}, {machine['cores']} cores"
@@ -80,39 +80,100 @@ def machines() -> str:
     )
 
 
-def targets() -> str:
-    workloads = (
-        "wide_resnet50_2, 32 px, batch 256",
-        "resnet50, 224 px, batch 32",
-        "ImageNet JPEGs to 224 px batches",
-        "our cost per step",
+def _peer_races() -> Iterator[tuple[str, dict[str, Runs]]]:
+    """The sides are the fastest peer, the plain loop with our heap setting, and our default."""
+    for name, work in stored("peers")["works"].items():
+        yield name, {side: [each[side] for each in work["rounds"]] for side in work["rounds"][0]}
+
+
+def _ratios(runs: Runs, reference: Runs) -> str:
+    return _spanned([own / other for own, other in zip(speeds(runs), speeds(reference), strict=True)])
+
+
+def _spanned(ratios: Sequence[float]) -> str:
+    return f"{geometric_mean(ratios).value:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def headline() -> str:
+    rows = []
+    for (name, sides), target in zip(_peer_races(), PEER_TARGETS, strict=True):
+        peer, heap, ours = sides.values()
+        rows.append([name, next(iter(sides)), _ratios(ours, peer), target, _ratios(ours, heap)])
+    return table("work | fastest peer | our speed over it | target | over a plain loop with our heap setting", rows)
+
+
+def peers() -> str:
+    rows = (
+        [name * (number == 0), side, f"{median(speeds(runs)):.1f}", memory(runs)]
+        for name, sides in _peer_races()
+        for number, (side, runs) in enumerate(sides.items())
     )
-    goals = ("3.5 times the baseline", "1.5 times the baseline", "1.5 times torchvision", "under 100 µs")
-    columns = zip(workloads, goals, *map(_target_figures, CPUS.values()), strict=True)
-    return table(f"workload | target | {' | '.join(CPUS)}", columns)
+    return table("work | side | images/s | peak MiB", rows)
 
 
-def _target_figures(folder: str) -> list[str]:
-    photos = stored(f"{folder}photo_pipeline")["samples_per_second"]
-    return [
-        *(_default_over_baseline(stored(folder + name)["runs"]) for name in ("wide_resnet", "resnet50")),
-        paired_ratio(photos["ours"], photos["torchvision"]),
-        f"{_added_microseconds(stored(f'{folder}overhead')['step_seconds'], 'default')} µs",
+def time_to_accuracy() -> str:
+    runs = [load(path) for path in sorted(HERE.glob("results/cifar10_fast/*.json"))]
+    seconds = [run.summary["total_seconds"] for run in runs]
+    rows = (
+        [name, f"{run.metrics['test']['accuracy']:.2%}", f"{own:.0f}", f"{own / seconds[0]:.2f}"]
+        for name, run, own in zip(("`--stock --channels_last`", "default"), runs, seconds, strict=True)
+    )
+    return table("side | test accuracy | seconds | share of the first", rows)
+
+
+def tuning() -> str:
+    rows = []
+    for name, found in stored("tuning")["workloads"].items():
+        gain = Estimate(*found["speed_up"]).format(".2f") if found["speed_up"] else "none"
+        promised, again = Estimate(*found["promised"]).format(",.0f"), f"{found['run_again']:,.0f}"
+        changes, best = (
+            ", ".join(f"{k}={as_typed(v)}" for k, v in found[key].items()) or "none" for key in ("changes", "best")
+        )
+        over_tuned = _spanned(found["best_over_winner"])
+        rows.append([name, f"{found['seconds']:.0f}", changes, gain, promised, again, best, over_tuned])
+    header = "workload | seconds | changes | gain | promised rate | run again | best of the sweep | its speed over tune's"
+    return table(header, rows)
+
+
+def fleet() -> str:
+    figures = stored("fleet")
+    named = [host["host"] for host in figures["hosts"] if host["standing"] in ("slow", "fast")]
+    rows = [
+        [f"named among {len(figures['hosts'])} hosts, of which {figures['planted']} was slowed", ", ".join(named)],
+        *([f"healthy fleets of {int(n):,} with an alarm", f"{share:.1%}"] for n, share in figures["false_alarms"].items()),
+        ["`compare --by host` on 1,000 files", f"{figures['seconds_for_1000']:.1f} s"],
     ]
+    return table("check | result", rows)
 
 
-def _default_over_baseline(sides: dict[str, Runs]) -> str:
-    return paired_ratio(speeds(sides["default"]), speeds(sides["baseline"]))
+def shaped_links() -> str:
+    def errors(runs: Runs, neighbour: str) -> str:
+        return ", ".join(f"{run[neighbour] / run['measured'] - 1:+.0%}" for run in runs)
+
+    rows = []
+    for link, runs in stored("scaling")["shaped_links"].items():
+        efficiency = median(run["measured"] / (2 * run["one, busy"]) for run in runs)
+        rate = median(run["measured"] for run in runs)
+        rows.append([link, f"{rate:.0f}", f"{efficiency:.0%}", errors(runs, "busy"), errors(runs, "idle")])
+    return table("link, Gb/s | images/s | efficiency | error by round | error, other core idle", rows)
 
 
-def _added_microseconds(steps: dict[str, list[float]], side: str) -> str:
-    return mean([1e6 * (own - bare) for own, bare in zip(steps[side], steps["bare loop"], strict=True)]).format(".0f")
+def published_series() -> str:
+    rows = (
+        [name, gpus, f"{real:,}", f"{predicted:,.0f} ({low:,.0f} to {high:,.0f})", f"{predicted / real - 1:+.1%}"]
+        for name, series in stored("scaling")["published"].items()
+        for gpus, real, predicted, low, high in series
+    )
+    return table("series | GPUs | published images/s | predicted, with its range | error", rows)
 
 
 def overhead() -> str:
-    steps = stored("overhead")["step_seconds"]
-    added = {side: "" if side == "bare loop" else _added_microseconds(steps, side) for side in steps}
-    return table("side | µs a step | µs added", ([s, f"{1e6 * fmean(steps[s]):.0f}", added[s]] for s in steps))
+    steps, rows = stored("overhead")["step_seconds"], []
+    for side in ("default", "--stock", "--phases"):
+        bare = steps["bare loop" if side == "--stock" else "bare loop, fused SGD"]
+        added = mean([1e6 * (own - other) for own, other in zip(steps[side], bare, strict=True)])
+        rows.append([side, f"{1e6 * fmean(steps[side]):.0f}", f"{1e6 * fmean(bare):.0f}", added.format(".0f")])
+    return table("side | µs a step | the bare loop's | µs added", rows)
 
 
 def pipeline(name: str) -> str:
@@ -130,20 +191,14 @@ def other_models() -> str:
     return table("workload | --stock, images/s | default, images/s | times --stock | peak MiB", rows)
 
 
-def phases() -> str:
-    rows = []
-    for cpu, folder in CPUS.items():
-        for side, [run, *_] in stored(f"{folder}phases")["runs"].items():
-            times, found = (f"{1000 * seconds:,.0f}" for seconds in run["phases"].values()), run["diagnosis"]
-            rate = f"{found['share_of_matrix_rate']:.0%} of {found['matrix_flops_per_second'] / 1e9:.0f}"
-            rows.append([f"{cpu}: {side}", *times, f"{found['flops_per_step'] / 1e9:.0f}", rate, found["verdict"]])
-    return table("run | data, ms | forward | loss | backward | optimizer | GFLOP | share of GFLOP/s | verdict", rows)
-
-
 def operators() -> str:
-    steps = stored("operators")["step_seconds"]
-    shares = {kind: mean([100 * step[kind] / sum(step.values()) for step in steps]) for kind in steps[0]}
-    return table("operators | % of their time", ([kind, share.format(".0f")] for kind, share in shares.items()))
+    steps = stored("operators")["steps"]
+    rows = []
+    for name, step in steps.items():
+        total = sum(step["seconds"].values())
+        shares = (f"{seconds / total:.0%}" for seconds in step["seconds"].values())
+        rows.append([name, f"{total:.2f}", *shares, f"{step['mfu']:.0%}"])
+    return table(f"work | seconds a step | {' | '.join(next(iter(steps.values()))['seconds'])} | MFU", rows)
 
 
 def learning() -> str:
@@ -244,10 +299,8 @@ def recording() -> str:
     return table("`record` | measured", rows)
 
 
-def example() -> str:
-    comparison = compare(HERE / "results/example")
-    title, figures, *_ = str(comparison).split("\n\n")
-    return f"```text\n{title}\n\n{figures}\n\n{comparison.verdict}\n```"
+def _printed(text: str) -> str:
+    return f"```text\n{text.rstrip()}\n```"
 
 
 def gpu(folder: Path = HERE / "results") -> str:
@@ -286,17 +339,11 @@ def _reference(workload: str, sides: dict[str, Runs]) -> tuple[str, Runs]:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    **{
-        make.__name__: make
-        for make in (machines, targets, overhead, other_models, phases, operators, learning, indexing, trust, gpu)
-    },
-    "turns": turns,
-    "recording": recording,
-    "own_loop": own_loop,
-    "stopping": stopping,
-    "example": example,
-    "wide_resnet": lambda: against("wide_resnet", "baseline"),
-    "resnet50": lambda: against("resnet50", "baseline"),
+    **{make.__name__: make for make in (machines, headline, peers, operators, time_to_accuracy, tuning, other_models)},
+    **{make.__name__: make for make in (own_loop, learning, indexing, overhead, recording, trust, turns, stopping)},
+    **{make.__name__: make for make in (fleet, shaped_links, published_series, gpu)},
+    "tune_example": lambda: _printed(stored("tuning")["workloads"]["compute-bound"]["printed"]),
+    "fleet_example": lambda: _printed(stored("fleet")["printed"]),
     "speed_ups": lambda: against("speed_ups", "default"),
     "compiled": lambda: against("compiled", "default"),
     "sync": lambda: against(

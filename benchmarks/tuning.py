@@ -76,6 +76,7 @@ def tuned(work: Options, folder: Path) -> Options:
     gain, promise = row.speed_up, next_value(row.side.speeds)
     return {
         "seconds": seconds,
+        "printed": text,
         "changes": changes,
         "speed_up": gain and [gain.value, gain.low, gain.high],
         "promised": [promise.value, promise.low, promise.high],
@@ -98,13 +99,17 @@ def main(cifar: str, photos: str, output: str | None = None, only: str = "") -> 
     """--only measures one workload again, and keeps the others that the output holds."""
     figures = json.loads(Path(output).read_text())["workloads"] if only and output and Path(output).exists() else {}
     sys.path.append(str(Path.cwd()))
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), str(Path.cwd())])
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).resolve().parent), str(Path.cwd())])
+    cifar, photos, output = os.path.realpath(cifar), os.path.realpath(photos), output and os.path.realpath(output)
     with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)  # the printed text is stored, so its paths are relative
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"  # as at a first use
-        many_photos = str(linked_many_times(Path(photos), Path(tempfile.mkdtemp(dir=scratch))))
-        for name, (work, grid) in workloads(str(cifar), many_photos).items():
+        Path("cifar10").symlink_to(cifar)
+        Path("photos").mkdir()
+        many_photos = str(linked_many_times(Path(photos), Path("photos")))
+        for name, (work, grid) in workloads("cifar10", many_photos).items():
             if only in ("", name):
-                found = tuned(work, Path(scratch, name))
+                found = tuned(work, Path("runs", name.replace(" ", "-")))
                 print(found, flush=True)
                 figures[name] = found | swept(work, grid, found["changes"])
                 print(figures[name], flush=True)

@@ -12,12 +12,12 @@ from ignite_bench.options.option import Option, Trait
 INTRODUCTION = """\
 # Commands and options
 
-`python -m ignite_bench COMMAND` is also installed as `ignite-bench`. `COMMAND -h` gives its examples and common options.
+`python -m ignite_bench COMMAND` is also installed as `ignite-bench`. `COMMAND -h` gives examples and common options.
 
 {commands}
 `--batch_size` and `--batch-size` both work. A switch is turned off with `--name=false` or `--no-name`. In
-`fp32 PATH 64 --stock 1`, where only `MAX_EPOCHS` is missing, the 1 is read as that, with a warning; `--stock=1` is never
-ambiguous. The answer goes to standard output, and progress and warnings go to standard error.
+`fp32 PATH 64 --stock 1`, where only `MAX_EPOCHS` is missing, the 1 is read as that, with a warning; `--stock=1` is
+never ambiguous. The answer goes to standard output, and progress and warnings go to standard error.
 
 | exit code | meaning |
 | --- | --- |

@@ -17,7 +17,7 @@ def test_the_published_tables_come_from_the_stored_figures(script):
     tables = script("tables")
     pages = [page.read_text() for page in tables.PAGES]
     assert [tables.regenerated(page) for page in pages] == pages
-    assert set(re.findall(r"<!-- (\w+) -->", pages[0])) == {*tables.TABLES, "end"}
+    assert set(re.findall(r"<!-- (\w+) -->", "".join(pages))) == {*tables.TABLES, "end"}
 
 
 def test_a_paired_ratio_worked_out_on_paper(script):

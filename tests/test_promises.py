@@ -24,7 +24,7 @@ AS_THEN = {"batch_size": 8, "num_classes": 4, "device": "cpu", "threads": 1, "re
 
 def test_every_exported_name_and_every_import_in_the_manual_is_there():
     assert set(INTERFACE["names"]) <= set(ignite_bench.__all__) <= set(dir(ignite_bench))
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("notebooks/*.ipynb")]
     text = "\n".join(page.read_text() for page in pages)
     assert set(re.findall(r"ignite_bench\.(\w+)\(", text)) <= set(ignite_bench.__all__)
     for line in [
@@ -35,10 +35,13 @@ def test_every_exported_name_and_every_import_in_the_manual_is_there():
 
 
 def test_every_command_and_flag_is_in_the_help(capsys):
-    assert main(["--help"]) == 0
-    words = capsys.readouterr().out.split()
-    own_flags = [name for names in INTERFACE["commands"].values() for name in names]
-    assert {*INTERFACE["commands"], *(f"--{name}" for name in [*INTERFACE["options"], *own_flags])} <= set(words)
+    def words_of(*command):
+        assert main([*command, "--help"]) == 0
+        return set(capsys.readouterr().out.split())
+
+    assert set(INTERFACE["commands"]) <= words_of()
+    for command, names in (INTERFACE["commands"] | {"run": INTERFACE["options"]}).items():
+        assert {f"--{name}" for name in names} <= words_of(command)
 
 
 def test_a_config_is_a_frozen_dataclass_with_the_same_defaults():

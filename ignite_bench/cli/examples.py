@@ -61,7 +61,7 @@ GUIDES = {
         "the gain and a command that runs the winner. An option that you give is fixed.",
         {
             "Within five minutes": "/data/cifar10 --model resnet18 --budget 300",
-            "Only changes that cost under half a point, on GPUs": "/data/cifar10 --max_accuracy_drop 0.5 --backend nccl",
+            "On GPUs, losing under half a point": "/data/cifar10 --max_accuracy_drop 0.5 --backend nccl",
         },
     ),
     "compare": Guide(

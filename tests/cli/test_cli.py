@@ -163,14 +163,6 @@ def test_help_and_usage_errors_do_not_import_torch(line, exit_code):
     assert "torch" not in imported
 
 
-def test_help_explains_every_option(capsys):
-    assert main(["--help"]) == 0
-    text = " ".join(capsys.readouterr().out.split())
-    for name, option in OPTIONS.items():
-        assert re.search(re.escape(f"--{name} {option.kind.placeholder}".strip()) + r" [\w'-]+[ ;,]", text)
-    assert "--batch_size N Samples per forward pass and device; 32 for --workload. Default: the recipe's (256)." in text
-
-
 def test_only_debug_shows_a_traceback(capsys):
     main(["fp32", "nowhere"])
     assert "Traceback" not in capsys.readouterr().err

@@ -293,3 +293,16 @@ def test_the_command_finds_a_planted_gain_and_its_line_runs(tiny_cifar):
     assert line.endswith("--channels_last=false")
     assert command(*shlex.split(line)[3:], env=environment).returncode == 0
     assert len(list(Path("runs").glob("tune-*/confirmation/*.json"))) == 6
+
+
+def test_a_report_of_a_tuning_or_its_folder_has_the_answer_and_the_confirmation_alone(machine):
+    machine(typical)
+    tuning = tune(output="tuned")
+    for number, source in enumerate((tuning, "tuned")):
+        assert [row["speed_up"] for row in ignite_bench.compare(source).to_dicts()][:2] == pytest.approx(
+            [1, 1.6 * 1.31 * 1.15]
+        )
+        for ending in ("html", "md"):
+            text = ignite_bench.report(source, output=f"{number}.{ending}").read_text()
+            assert "What tune found" in text
+            assert tuning.command in text

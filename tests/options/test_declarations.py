@@ -35,4 +35,5 @@ def test_each_choice_has_its_row(name, table):
 
 
 def test_the_manuals_table_comes_from_the_declarations():
-    assert runpy.run_path(ROOT / "docs/option_table.py")["page"]() == (ROOT / "docs/options.md").read_text()
+    page = runpy.run_path(ROOT / "docs/option_table.py")["page"]()
+    assert page == (ROOT / "docs/reference/options.md").read_text()

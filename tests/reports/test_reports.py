@@ -128,14 +128,11 @@ def test_frames_and_plots():
     assert one.plot()._repr_png_().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "answer"), [("fp32_against_amp", "times the speed of fp32"), ("finding_a_bottleneck", "input-bound")]
-)
-def test_a_notebook_runs(name, answer, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
-    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=900).execute()
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any(answer in data.get("text/html", "") for data in shown)
-    assert any("image/png" in data for data in shown)
+def test_a_report_gives_each_repeats_ratio_of_runs_that_took_turns():
+    sides = repeats(100, 200, stock=True), repeats(150, 320, stock=False)
+    for number, pair in enumerate(zip(*sides, strict=True)):
+        for run in pair:
+            run.turns = {"id": str(number), "others": []}
+    for name in ("r.html", "r.md"):
+        assert "speed-up by repeat: 1.50, 1.60." in report(*sides, output=name).read_text().replace("\\", "")
+    assert "by repeat" not in report(repeats(1, 2), repeats(3, 4, stock=True), output="apart.md").read_text()

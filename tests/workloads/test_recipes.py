@@ -15,7 +15,8 @@ from torchvision import transforms
 import ignite_bench
 from ignite_bench.options.recipes import RECIPES
 
-LINES = [line.split("|")[1:] for line in (ROOT / "docs/recipes.md").read_text().splitlines() if "|" in line]
+PAGE = (ROOT / "docs/reference/recipes.md").read_text()
+LINES = [line.split("|")[1:] for line in PAGE.splitlines() if "|" in line]
 
 
 def documented(recipe, row):
