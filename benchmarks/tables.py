@@ -131,7 +131,9 @@ def tuning() -> str:
         )
         over_tuned = _spanned(found["best_over_winner"])
         rows.append([name, f"{found['seconds']:.0f}", changes, gain, promised, again, best, over_tuned])
-    header = "workload | seconds | changes | gain | promised rate | run again | best of the sweep | its speed over tune's"
+    header = (
+        "workload | seconds | changes | gain | promised rate | run again | best of the sweep | its speed over tune's"
+    )
     return table(header, rows)
 
 
@@ -140,7 +142,10 @@ def fleet() -> str:
     named = [host["host"] for host in figures["hosts"] if host["standing"] in ("slow", "fast")]
     rows = [
         [f"named among {len(figures['hosts'])} hosts, of which {figures['planted']} was slowed", ", ".join(named)],
-        *([f"healthy fleets of {int(n):,} with an alarm", f"{share:.1%}"] for n, share in figures["false_alarms"].items()),
+        *(
+            [f"healthy fleets of {int(n):,} with an alarm", f"{share:.1%}"]
+            for n, share in figures["false_alarms"].items()
+        ),
         ["`compare --by host` on 1,000 files", f"{figures['seconds_for_1000']:.1f} s"],
     ]
     return table("check | result", rows)

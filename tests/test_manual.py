@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -29,7 +28,10 @@ BRIEF = dict.fromkeys(("fp32", "amp", "run"), BRIEF_RUN) | {
 }
 # Each notebook, what its output must hold, and what makes it brief.
 NOTEBOOKS = {
-    "fp32_against_amp": ("times the speed of fp32", {'"repeats": 3': '"repeats": 1', '"epoch_length": 15': '"epoch_length": 2'}),
+    "fp32_against_amp": (
+        "times the speed of fp32",
+        {'"repeats": 3': '"repeats": 1', '"epoch_length": 15': '"epoch_length": 2'},
+    ),
     "finding_a_bottleneck": ("input-bound", {}),
     "tuning_your_own_model": ("Expect ", {"budget=180": "budget=45, vary='threads'"}),
 }

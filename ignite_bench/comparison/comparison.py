@@ -90,7 +90,8 @@ class Comparison(Displayable):
         machines = tables.differences_table(self.rows, lambda row: row.side.machine, "environment that differs")
         return [table for table in (settings, machines) if table.rows]
 
-    def __str__(self) -> str:
+    def without_command(self) -> str:
+        """As printed, but for the command of the fastest setting."""
         blocks = [
             self.title(),
             tables.aligned(tables.figures_table(self.rows)),
@@ -98,11 +99,14 @@ class Comparison(Displayable):
             "\n".join(wrapped(f"Warning: {warning}") for warning in self.warnings),
             wrapped(self.verdict),
         ]
+        return "\n\n".join(block for block in blocks if block)
+
+    def __str__(self) -> str:
+        text = self.without_command()
         if len(self.rows) > 1 and (best := winner(self.rows)) and best.command:
             emulation = ", emulation aside" if any(row.side.is_emulated for row in self.rows) else ""
-            blocks.append(
-                f"The fastest setting{unfinished_aside(best, self.rows)}{emulation}:\n  {printable(best.command)}"
-            )
-        return "\n\n".join(block for block in blocks if block)
+            aside = unfinished_aside(best, self.rows) + emulation
+            text += f"\n\nThe fastest setting{aside}:\n  {printable(best.command)}"
+        return text
 
     __repr__ = __str__

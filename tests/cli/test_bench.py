@@ -24,7 +24,9 @@ def question(monkeypatch):
 )
 def test_the_answer_follows_the_interval(amp, answer, question):
     comparison = compare(repeats(100, 101, 99), repeats(*amp, precision="amp-bf16"))
-    assert f"\n\nDoes mixed precision pay here? {answer}\n\n" in question(True).answer(comparison)
+    text = question(True).answer(comparison)
+    assert f"\n\nDoes mixed precision pay here? {answer}\n\n" in text
+    assert "The fastest setting" not in text
 
 
 def test_without_bf16_it_says_so_and_races_our_speed_ups(question):

@@ -17,7 +17,7 @@ def printed(capsys):
 
 
 def test_the_help_of_run_explains_every_option(printed):
-    text = " ".join(printed("run", "--help").split())
+    text = " ".join(printed("run", "--help").split()).replace("| ", "|")  # long choices are wrapped
     for name, option in OPTIONS.items():
         assert re.search(re.escape(f"--{name} {option.kind.placeholder}".strip()) + r" [\w'-]+[ ;,]", text)
     assert "--batch_size N Samples per forward pass and device; 32 for --workload. Default: the recipe's (256)." in text

@@ -1,18 +1,14 @@
 import csv
-import os
 import shlex
 import shutil
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
-import nbformat
 import pytest
 from made_up import folder_of, repeats, result
 from markdown_it import MarkdownIt
-from nbclient import NotebookClient
 from playwright.sync_api import sync_playwright
-from support import ROOT
 
 from ignite_bench import compare, report
 from ignite_bench.cli.main import main

@@ -8,7 +8,7 @@ from ignite_bench import compare, load
 
 def test_a_printed_result_is_its_summary_on_one_screen(run):
     made = run(model="small_models:tiny", max_epochs=2, evaluate="end")
-    summary = [line for line in str(made).partition("\n\nWarning: ")[0].splitlines()]
+    summary = str(made).partition("\n\nWarning: ")[0].splitlines()
     assert summary[0].startswith("small_models:tiny, fp32, batch 8")
     assert any(line.split()[:1] == ["Throughput"] for line in summary)
     assert len(summary) <= 24
@@ -24,7 +24,7 @@ def test_a_released_result_prints(name):
 
 
 def test_the_result_of_ones_own_loop_prints():
-    recorder = ignite_bench.record([[1, 2, 3]] * 20, "cpu", tags={"version": "old"})
+    recorder = ignite_bench.record([[1, 2, 3]] * 20, "cpu", batch_size=len, tags={"version": "old"})
     for _ in recorder:
         pass
     text = str(recorder.result())

@@ -44,7 +44,7 @@ class Question:
             f"  {command_line(fixed | {'budget': 300}, 'tune')}  # the fastest setting",
         ]
         verdict = wrapped(f"{self.preface}{self.text} {word}")
-        return "\n\n".join([str(comparison), verdict, "\n".join(map(printable, lines))])
+        return "\n\n".join([comparison.without_command(), verdict, "\n".join(map(printable, lines))])
 
 
 def choose_question(config: RunConfig, given: Mapping[str, Any], parent: Path) -> Question:
