@@ -30,9 +30,9 @@ BRIEF = dict.fromkeys(("fp32", "amp", "run"), BRIEF_RUN) | {
 NOTEBOOKS = {
     "fp32_against_amp": (
         "times the speed of fp32",
-        {'"repeats": 3': '"repeats": 1', '"epoch_length": 15': '"epoch_length": 2'},
+        {'"repeats": 5': '"repeats": 1', '"epoch_length": 15': '"epoch_length": 2'},
     ),
-    "finding_a_bottleneck": ("input-bound", {}),
+    "finding_a_bottleneck": ("Diagnosis: ", {'"epoch_length": 40': '"epoch_length": 3'}),
     "tuning_your_own_model": ("Expect ", {"budget=180": "budget=45, vary='threads'"}),
 }
 

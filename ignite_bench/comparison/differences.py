@@ -25,7 +25,7 @@ def labels(sides: Sequence[Side]) -> list[str]:
     facts = [s.settings | s.machine | s.swept | own | {"source": s.source} for s, own in zip(sides, tags, strict=True)]
     for fact, side in zip(facts, sides, strict=True):
         fact["host"] = few(side.hosts, 2) or None  # last, so that it is named only where nothing else tells
-    chosen = differing(tags) + (differing(swept) if all(swept) else [])
+    chosen = differing(tags) + (differing(swept) if all(side.typical.sweep for side in sides) else [])
     known = [fact for fact, side in zip(facts, sides, strict=True) if side.typical.environment]
     varied = differing(known)
     for name in dict.fromkeys([*(name for name in TELLING if name in varied), *varied]):

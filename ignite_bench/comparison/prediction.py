@@ -154,8 +154,9 @@ class _Forecast:
         if link := last["link_gbps_for_90_percent"]:
             sentences.append(f"For 90%, a node needs about {_gbps(link)} Gb/s.")
         elif last["nodes"] > 1:
-            inner = " and the sync within a node" * (self.per_node > 1)
-            sentences.append(f"No link gives 90%: even with an instant one, uneven steps{inner} cost over 10%.")
+            sentences.append(
+                "No link gives 90%: the wait for the slowest rank, and the sync's work within each node, cost over 10%."
+            )
         return sentences
 
     def _assumptions(self) -> list[str]:

@@ -139,7 +139,7 @@ CHARTS = (
     Chart("Time by phase", _phases, lambda row: _phase_means(row), has_bars=True),
     Chart("Scaling", _scaling, lambda row: row.scaling),
     Chart("Loss against time", _loss, lambda row: any(run.step_losses for run in _plotted(row))),
-    Chart("Accuracy against time", _accuracy, lambda row: any(run.step_losses for run in row.side.timed)),
+    Chart("Accuracy against time", _accuracy, lambda row: _has_accuracy(row)),
 )
 
 
@@ -224,6 +224,11 @@ def _name(row: Row, rows: Rows, length: int = LABEL_LENGTH) -> str:
 
 def _colour(row: Row) -> str:
     return COLOURS[row.number - 1]
+
+
+def _has_accuracy(row: Row) -> bool:
+    epochs = [epoch for run in row.side.timed if run.step_losses for epoch in run.epochs]
+    return any(part.get("accuracy") is not None for epoch in epochs for part in (epoch, epoch.get("test") or {}))
 
 
 def _phase_means(row: Row) -> dict[str, float]:

@@ -124,6 +124,23 @@ def test_frames_and_plots():
     assert one.plot()._repr_png_().startswith(b"\x89PNG")
 
 
+def test_work_without_an_accuracy_gets_no_chart_of_it():
+    def titles(run):
+        return [axes.get_title("left") for axes in run.plot().axes]
+
+    unscored = result(100, fields={"epochs": [{"epoch": 1, "seconds": 1.0, "loss": 2.0}]})
+    assert set(titles(result(100))) - set(titles(unscored)) == {"Accuracy against time"}
+
+
+def test_a_tuned_setting_is_named_by_all_its_changes():
+    def tuned(speed, **changes):
+        place = {"id": "a", "position": 0, "repeat": 0, "repeats": 1, "setting": changes}
+        return result(speed, fields={"sweep": place}, **{"batch_size": 32} | changes)
+
+    rows = compare(tuned(100), tuned(170, precision="amp-bf16", batch_size=128)).rows
+    assert [row.label for row in rows] == ["fp32, batch_size=32", "amp-bf16, batch_size=128"]
+
+
 def test_a_report_gives_each_repeats_ratio_of_runs_that_took_turns():
     sides = repeats(100, 200, stock=True), repeats(150, 320, stock=False)
     for number, pair in enumerate(zip(*sides, strict=True)):
