@@ -241,12 +241,12 @@ def test_every_strategy_learns_and_sends_what_it_reports(sync, precision, seed, 
 def overflowing_once(monkeypatch, **options):
     steps, loss = [], cross_entropy
 
-    def exploding(logits, labels):
+    def exploding(logits, labels, **options):
         steps.append(None)
         factor = (
             1e6 if idist.get_rank() == 1 and len(steps) == 1 + 2 + 5 + 3 else 1
         )  # after MFU's pass, warm-up and solo steps
-        return loss(logits, labels) * factor
+        return loss(logits, labels, **options) * factor
 
     monkeypatch.setattr("ignite_bench.workloads.vision.objective.cross_entropy", exploding)
     return measured(monkeypatch, precision="amp-fp16", emulate=True, loss_scale=128, max_epochs=2, **options)

@@ -83,7 +83,8 @@ def test_each_level_learns_as_its_counterpart_does(level, counterpart, optimizer
 @pytest.mark.learning
 def test_warm_up_is_undone_and_skipped_steps_are_counted(seed, measure, monkeypatch):
     monkeypatch.setattr(
-        "ignite_bench.workloads.vision.objective.cross_entropy", lambda *args: 20 * nn.functional.cross_entropy(*args)
+        "ignite_bench.workloads.vision.objective.cross_entropy",
+        lambda *args, **options: 20 * nn.functional.cross_entropy(*args, **options),
     )
     cold, warm = (measure(precision="apex-o2", warmup_steps=steps, lr=1e-3, seed=seed) for steps in (0, 9))
     assert (warm.step_losses, warm.skipped_steps) == (cold.step_losses, cold.skipped_steps)
