@@ -71,7 +71,8 @@ def tuned(work: Options, folder: Path) -> Options:
     subprocess.run([sys.executable, *command[1:], *shortened], check=True, stdout=subprocess.DEVNULL)
     again = ignite_bench.load(folder / "again.json")
     changes = {name: value for name, value in again.given_options.items() if name in KNOBS}
-    rows = ignite_bench.compare(folder / ("confirmation" if changes else "search")).rows
+    stages = (folder / stage for stage in ("confirmation", "search", "start"))
+    rows = ignite_bench.compare(next(each for each in stages if each.exists())).rows
     row = next(row for row in rows if row.side.swept == changes)
     gain, promise = row.speed_up, next_value(row.side.speeds)
     return {

@@ -89,6 +89,17 @@ def test_a_short_budget_is_kept_and_nothing_unconfirmed_is_advised(budget, machi
     assert tuning.speed_up.low > 1 if tuning.changes else "budget" in words(tuning)
 
 
+def test_a_slow_step_still_gets_a_search_and_a_confirmed_winner(machine):
+    def rate(config):
+        return 7 * (2 if config["num_workers"] else 1) * (1.5 if config["precision"] == "amp-bf16" else 1)
+
+    box = machine(rate, loader_share=0.9, defaults={"resident_data": False})
+    tuning = tune(budget=400)
+    assert (tuning.speed_up.value, box.now <= 400) == (pytest.approx(3), True)
+    assert "no time to confirm the changes that learn the same on their own" in words(tuning)
+    assert "A larger --budget would also try: " in words(tuning)
+
+
 def test_a_budget_too_short_for_one_run_is_an_error(machine):
     machine(typical)
     with pytest.raises(RunError, match="longer than --budget 5"):

@@ -19,6 +19,7 @@ from ignite_bench.results.result import RunResult
 
 NEAR_THE_BEST = 0.95
 NOTABLE_WARM_UP_SECONDS = 5
+NO_TIME = "the budget left no time to race and confirm it"
 
 
 class LargestBatch(NamedTuple):
@@ -180,6 +181,8 @@ class Tuning:
         if 2 in self._faster:
             lines.append(wrapped(f"With only the changes that learn the same, it {_against_the_start(self._rows[2])}:"))
             return lines + self._ways_to_run(self._sides[2], f"tuning.options | {self._undone()}")[:1]
+        if len(self._sides) == 2 and learning_the_same(self.changes):
+            return [*lines, "The budget left no time to confirm the changes that learn the same on their own."]
         return [*lines, "No change that learns the same was shown to be faster."]
 
     def _undone(self) -> Changes:
@@ -205,13 +208,16 @@ class Tuning:
             for words, gain in self._findings.tried.items()
             if not words.startswith("batch_size") or isinstance(gain, str)
         }
+        causes = {words: cause for words, cause in tried.items() if isinstance(cause, str)}
         lists = {
             "Not taken": [f"{words} ({gain:.2f}x)" for words, gain in tried.items() if not isinstance(gain, str)],
-            "Did not run": [f"{words} ({cause})" for words, cause in tried.items() if isinstance(cause, str)],
+            "Did not run": [f"{words} ({cause})" for words, cause in causes.items() if cause != NO_TIME],
+            "A larger --budget would also try": [words for words, cause in causes.items() if cause == NO_TIME],
             "Not tried": [f"{name} ({cause})" for name, cause in self._findings.passed_over.items()],
-            "Warning": self._rows[self._chosen].side.typical.warnings,
         }
-        return [printable(f"{title}: {'; '.join(each).rstrip('.')}.") for title, each in lists.items() if each]
+        lines = [f"{title}: {'; '.join(each)}." for title, each in lists.items() if each]
+        lines += [f"Warning: {warning}" for warning in self._rows[self._chosen].side.typical.warnings]
+        return list(map(printable, lines))
 
 
 def _is_faster(row: Row) -> bool:

@@ -39,10 +39,10 @@ class Budget:
         if not self._quiet:
             show(printable(text if text.startswith(" ") else f"[{self.spent:.0f} s] {text}"), sys.stderr)
 
-    def race_seconds(self, like: RunResult) -> float:
+    def race_seconds(self, like: RunResult, longer: float = 1.0) -> float:
         """How long each side is timed."""
         usual = min(max(self.seconds / RACES_PER_BUDGET, SHORTEST_RACE), LONGEST_RACE)
-        return max(usual, 2 * fmean(like.step_seconds))
+        return max(longer * usual, 2 * fmean(like.step_seconds))
 
     def note_start_up(self, wall_seconds: float, results: Sequence[RunResult]) -> None:
         """What a process takes to start and to read the data: all that its own clocks have not seen."""

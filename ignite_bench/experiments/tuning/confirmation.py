@@ -60,4 +60,4 @@ def _likes(field: Field, sides: Sequence[Changes]) -> list[RunResult]:
 
 
 def _timed_seconds(field: Field, likes: Sequence[RunResult]) -> float:
-    return max(LONGER * field.track.budget.race_seconds(likes[0]), *(like.step_seconds[-1] for like in likes))
+    return max(field.track.budget.race_seconds(likes[0], LONGER), *(like.step_seconds[-1] for like in likes))

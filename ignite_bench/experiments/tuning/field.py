@@ -5,6 +5,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from ignite_bench.common.errors import RunError
+from ignite_bench.experiments.tuning.answer import NO_TIME
 from ignite_bench.experiments.tuning.folder import Trials
 from ignite_bench.experiments.tuning.knobs import Changes, speed
 from ignite_bench.experiments.tuning.memory import MemoryLine, peak_bytes, room_bytes
@@ -13,7 +14,6 @@ from ignite_bench.results.result import RunResult
 
 MOST_CHALLENGERS = 5
 MARGIN = 1.2  # on a trial's cost, as a challenger may be slower than the leader
-NO_TIME = "the budget left no time to race and confirm it"
 
 
 class Showing(NamedTuple):

@@ -11,13 +11,14 @@ from ignite_bench.common.signals import StopSignals
 from ignite_bench.experiments.tuning.accuracy import keep_what_holds
 from ignite_bench.experiments.tuning.answer import Tuning
 from ignite_bench.experiments.tuning.budget import Budget
-from ignite_bench.experiments.tuning.confirmation import confirm, finalists, seconds_for_a_repeat
+from ignite_bench.experiments.tuning.confirmation import confirm, finalists
 from ignite_bench.experiments.tuning.field import Field
 from ignite_bench.experiments.tuning.folder import Trials, changes_of
-from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, speed
+from ignite_bench.experiments.tuning.knobs import Changes, speed
 from ignite_bench.experiments.tuning.largest_batch import find_largest_batch
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.experiments.tuning.races import Track, briefly
+from ignite_bench.experiments.tuning.reserve import Reserve
 from ignite_bench.experiments.tuning.search import Search
 from ignite_bench.launch.placement import place
 from ignite_bench.launch.supervisor import check_can_supervise
@@ -25,7 +26,6 @@ from ignite_bench.results.labels import title_of, unit_of
 from ignite_bench.results.result import RunResult
 from ignite_bench.runner.resolution import resolve_batch
 
-SHARE_FOR_THE_LARGEST_BATCH = 0.06
 FIRST_SECONDS = 1.0
 
 
@@ -49,23 +49,17 @@ def run_tuning(plan: TuningPlan, budget: Budget, folder: Path | None = None) -> 
 
 def _tune(field: Field) -> Tuning:
     plan, budget, start = field.track.plan, field.track.budget, changes_of(field.start)
-    has_both_kinds = len({KNOBS[name].changes_learning for name in plan.varied}) == 2
-    for_the_largest_batch = SHARE_FOR_THE_LARGEST_BATCH * budget.seconds * ("batch_size" in plan.varied)
-
-    def to_confirm(best: Changes) -> float:
-        return plan.repeats * seconds_for_a_repeat(field, [start, best, *[start] * has_both_kinds])
-
-    search = Search(field, plan.varied, lambda best: to_confirm(best) + for_the_largest_batch)
+    reserve = Reserve(field)
+    search = Search(field, plan.varied, reserve.seconds)
     search.run()
     best, findings = search.best, search.findings
     if plan.max_accuracy_drop is not None:
         with budget.paused():
             best = keep_what_holds(field, best, findings)
         findings.seconds_for_accuracy = budget.paused_seconds
-    sides = finalists(field, best)
+    sides = reserve.affordable(finalists(field, best))
     if "batch_size" in plan.varied:
-        spare = plan.repeats * seconds_for_a_repeat(field, sides) * (len(sides) > 1)
-        findings.largest_batch = find_largest_batch(field, best, spare)
+        findings.largest_batch = find_largest_batch(field, best, reserve.to_confirm(sides) * (len(sides) > 1))
     runs = confirm(field, sides) if len(sides) > 1 else [[]]
     runs[0] = runs[0] or list(field.trials.of("search", start).values()) or [field.start]
     tuning = Tuning(plan, sides, runs, findings, budget.spent, field.trials.folder)

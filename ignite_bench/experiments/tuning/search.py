@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from ignite_bench.experiments.sweeps.plan import setting_words
-from ignite_bench.experiments.tuning.answer import NEAR_THE_BEST, Findings
-from ignite_bench.experiments.tuning.field import NO_TIME, Field, Showing
+from ignite_bench.experiments.tuning.answer import NEAR_THE_BEST, NO_TIME, Findings
+from ignite_bench.experiments.tuning.field import Field, Showing
 from ignite_bench.experiments.tuning.folder import changes_of
 from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, Position
 from ignite_bench.results.result import RunResult
