@@ -6,6 +6,9 @@ INSTALLED := $(VENV)/.installed
 # Two at a time, as most tests use one core or wait for processes to start. Idle OpenMP threads must then not spin.
 PYTEST_IN_PAIRS := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: bench gpu-pack gpu-suite test test-slow lint install
 .NOTPARALLEL:
 
