@@ -90,8 +90,8 @@ def slow_link() -> list[str]:
         for node in range(4):
             namespaces.shape(node, 0.4 if node == 2 else 2)
         print(text := namespaces.on_each(4, ["doctor"]), flush=True)
-    links = text.partition("Links between nodes")[2].splitlines()
-    return [line.partition("FAULT")[2].strip() for line in links if "FAULT" in line]
+    links = text.partition("Links between nodes")[2]
+    return [" ".join(fault.split()) for fault in links.split("FAULT")[1:]]
 
 
 def main(output: str | None = None, rounds: int = 3) -> None:
