@@ -1,6 +1,9 @@
 """A DataLoader that answers requests in their order, with workers that start once and end quickly."""
 
+import atexit
 import multiprocessing.connection
+import multiprocessing.util
+import os
 import signal
 import threading
 from collections.abc import Iterable, Iterator
@@ -41,6 +44,7 @@ class WorkerPool:
             num_workers=count,
             persistent_workers=count > 0,
             multiprocessing_context="spawn" if count else None,
+            worker_init_fn=_end_like_a_forked_worker,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the generator that dropout uses
         )
@@ -94,6 +98,12 @@ class WorkerPool:
 
     def _processes(self) -> list[Any]:
         return getattr(self._loader._iterator, "_workers", [])
+
+
+def _end_like_a_forked_worker(_: int) -> None:
+    """Python's shutdown would abort the process if the queue's thread were still copying a batch to shared memory."""
+    atexit.register(os._exit, 0)
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]  # removes its sockets first
 
 
 def _unchanged(answer: Any) -> Any:
