@@ -129,6 +129,13 @@ def test_what_is_given_is_fixed_even_at_its_default_and_vary_narrows(machine):
     assert tune(vary=["Batch-Size"]).changes == {"batch_size": 128}
 
 
+def test_no_setting_races_under_two_names(machine):
+    machine(lambda config: 500 if config["num_workers"] else 800, defaults={"resident_data": False, "num_workers": 1})
+    tuning = tune(vary="num_workers,threads")
+    assert tuning.changes == {"num_workers": 0}
+    assert "num_workers=0 (" not in words(tuning).partition("Not taken:")[2]
+
+
 @pytest.mark.parametrize(("share", "expected"), [(0.02, {}), (0.5, {"num_workers": 1, "threads": 1})])
 def test_workers_are_searched_only_where_loading_counts(share, expected, machine):
     rate = lambda config: 800 if (config["num_workers"], config["threads"]) == (1, 1) else 500  # noqa: E731

@@ -66,17 +66,18 @@ def _batches(at: Position) -> Moves:
 def _workers(at: Position) -> Moves:
     if at.config["resident_data"]:
         return "the data stays on the device"
-    if not at.start.config["num_workers"] and (share := at.share_of("loader_seconds")) < NOTABLE_SHARE:
-        return f"loading takes only {share:.0%} of the time"
+    if not at.start.config["num_workers"] and at.share_of("loader_seconds") < NOTABLE_SHARE:
+        return f"loading takes under {NOTABLE_SHARE:.0%} of the time"
     if not at.is_on_cpu and at.leader.summary.get("limited_by") == "device":
         return "the GPU never waits for a batch"
     now = at.config["num_workers"]
     counts = sorted({now // 2, min(2 * now or 1, at.cores), at.cores // 2, at.cores} - {now})
-    moves: list[Changes] = [{"num_workers": count} for count in counts]
     if at.is_on_cpu and "threads" in at.varied:  # workers and threads compete for the same cores
-        shared = [{"num_workers": count, "threads": max(1, at.cores - count)} for count in counts]
-        moves = shared + [move for move in moves if move["num_workers"] <= at.cores // 2]
-    return moves
+        threads = {count: max(1, at.cores - count) for count in counts}
+        shared = {count: number for count, number in threads.items() if number != at.config["threads"]}
+        alone = [{"num_workers": count} for count in counts if count <= at.cores // 2 or count not in shared]
+        return [{"num_workers": count, "threads": number} for count, number in shared.items()] + alone
+    return [{"num_workers": count} for count in counts]
 
 
 def _threads(at: Position) -> Moves:
@@ -114,8 +115,8 @@ def _cuda_graph(at: Position) -> Moves:
 def _syncs(at: Position) -> Moves:
     if at.start.world_size == 1 or not at.config["sync"]:
         return "no ranks exchange gradients"
-    if (share := at.share_of("resident_seconds", less="solo_seconds")) < NOTABLE_SHARE:
-        return f"communication takes only {max(share, 0):.0%} of the time"
+    if at.share_of("resident_seconds", less="solo_seconds") < NOTABLE_SHARE:
+        return f"communication takes under {NOTABLE_SHARE:.0%} of the time"
     return [{"sync": name} for name in ("allreduce", "fp16", "powersgd", "partial") if name != at.config["sync"]]
 
 
