@@ -129,6 +129,20 @@ def test_what_is_given_is_fixed_even_at_its_default_and_vary_narrows(machine):
     assert tune(vary=["Batch-Size"]).changes == {"batch_size": 128}
 
 
+@pytest.mark.parametrize(
+    "in_fp32", [{(0, 2): 1.22, (2, 1): 1.13}, {(0, 2): 1.05, (2, 1): 0.95}], ids=["second", "behind"]
+)
+def test_workers_race_again_in_the_new_precision_before_the_budget_goes_on_batches(in_fp32, machine):
+    """A faster step leaves the cores to the loader."""
+
+    def rate(config):
+        rates = in_fp32 if config["precision"] == "fp32" else {(1, 2): 1.11, (0, 2): 1.5, (2, 1): 2.1}
+        return 14 * rates.get((config["num_workers"], config["threads"]), 1)
+
+    machine(rate, defaults={"resident_data": False, "num_workers": 1})
+    assert tune().changes == {"precision": "amp-bf16", "num_workers": 2, "threads": 1}
+
+
 def test_no_setting_races_under_two_names(machine):
     machine(lambda config: 500 if config["num_workers"] else 800, defaults={"resident_data": False, "num_workers": 1})
     tuning = tune(vary="num_workers,threads")

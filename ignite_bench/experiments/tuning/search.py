@@ -56,17 +56,22 @@ class Search:
             gains = [
                 showing.gain / self._hurdle(move) for move, showing in zip(moves, self._race(moves, races), strict=True)
             ]
-            if max(gains) < 1:
+            if not (winners := [(move, gain) for move, gain in zip(moves, gains, strict=True) if gain >= 1]):
                 return
-            self._take(taken := moves[gains.index(max(gains))])
-            others = [
-                move for move, gain in zip(moves, gains, strict=True) if gain >= 1 and not move.keys() & taken.keys()
-            ]
-            moves = (
-                others + [move for move in self._moves("num_workers") if self._is_new(move)]
-                if "num_workers" in names
-                else others
-            )
+            taken, _ = max(winners, key=lambda winner: ("precision" in winner[0], winner[1]))
+            self._take(taken)
+            if "num_workers" in names:
+                moves = self._beside_loading(moves, taken)
+            else:
+                moves = [move for move, _ in winners if not move.keys() & taken.keys()]
+
+    def _beside_loading(self, raced: list[Changes], taken: Changes) -> list[Changes]:
+        """A faster step needs more workers, and with more workers a faster step can show."""
+        workers = self._moves("num_workers")
+        if "precision" in taken:
+            return list(filter(self._is_promising, workers))
+        precisions = [move for move in raced if "precision" in move]
+        return [*filter(self._is_promising, precisions), *filter(self._is_new, workers)]
 
     def _climb_batches(self) -> None:
         """Up while the rate rises, and down while it stays near the best."""
