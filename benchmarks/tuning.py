@@ -48,7 +48,7 @@ def workloads(cifar: str, photos: str) -> dict[str, tuple[Options, dict[str, tup
         ),
         "language model": (
             {"workload": "examples.language_model:small"},
-            PRECISIONS | {"batch_size": (8, 16, 32, 64), "compile": (False, True)},
+            PRECISIONS | {"batch_size": (32, 128, 256, 512), "compile": (False, True)},
         ),
     }
 
