@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ignite_bench.kernels.products import onednn_product, product
 from ignite_bench.machine.devices import favours_onednn_products
 
 # Below these, repacking the weight for oneDNN costs more than its kernels gain.
@@ -23,7 +24,7 @@ def pointwise(pixels: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Pointwise(torch.autograd.Function):
-    """oneDNN beats BLAS on tall matrices, except for the weight's gradient."""
+    """oneDNN beats BLAS on tall matrices, but on most CPUs not for the weight's gradient."""
 
     @staticmethod
     def forward(ctx: Any, pixels: Tensor, weight: Tensor) -> Tensor:
@@ -34,10 +35,10 @@ class _Pointwise(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         pixels, weight = ctx.saved_tensors
         gradient = gradient.contiguous()
-        weight_gradient = gradient.flatten(0, 2).T @ pixels.flatten(0, 2)
+        factors = gradient.flatten(0, 2).T, pixels.flatten(0, 2)
         if torch.is_grad_enabled():  # create_graph=True
-            return gradient @ weight, weight_gradient
-        return _by_onednn(gradient, weight.T), weight_gradient
+            return gradient @ weight, torch.mm(*factors)
+        return _by_onednn(gradient, weight.T), product(*factors)
 
 
 def _takes_product(weight: Tensor) -> bool:
@@ -45,15 +46,12 @@ def _takes_product(weight: Tensor) -> bool:
 
 
 def _by_onednn(pixels: Tensor, weight: Tensor) -> Tensor:
-    if _takes_product(weight):
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(pixels, weight, None, "none", [], "")
-    else:
-        result = _convolve_as_one_image(pixels, weight.contiguous())
+    result = onednn_product(pixels, weight.T) if _takes_product(weight) else _convolve_as_one_image(pixels, weight)
     return result.detach()  # autograd refuses in-place work, such as a ReLU, on a view made inside a Function
 
 
 def _convolve_as_one_image(pixels: Tensor, weight: Tensor) -> Tensor:
     """With the batch as the height, oneDNN blocks over all pixels instead of over one tiny map at a time."""
     image = pixels.flatten(1, 2)[None].permute(0, 3, 1, 2)
-    result = functional.conv2d(image, weight[:, :, None, None]).permute(0, 2, 3, 1)
+    result = functional.conv2d(image, weight.contiguous()[:, :, None, None]).permute(0, 2, 3, 1)
     return result.reshape(*pixels.shape[:3], -1)

@@ -1,12 +1,13 @@
 """A convolution as one matrix product per tap of the kernel, over only those pixels that the tap really meets."""
 
+import itertools
 from collections.abc import Iterator
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ignite_bench.kernels.products import add_product, product
 from ignite_bench.kernels.second_order import differentiable_gradients
 
 Pair = tuple[int, int]
@@ -40,7 +41,7 @@ class _TapConv(torch.autograd.Function):
         height, width = (_output_size(pixels.shape[1 + i], taps.shape[1 + i], stride[i], padding[i]) for i in (0, 1))
         result = _accumulator(pixels, (len(pixels), height, width, len(taps)))
         for row, column, outputs, read in _reaches(pixels, taps, stride, padding):
-            _add_rows(result[outputs], _rows(pixels[read]) @ taps[:, row, column].T)
+            _add_rows(result[outputs], product(_rows(pixels[read]), taps[:, row, column].T))
         return result.to(pixels.dtype)
 
     @staticmethod
@@ -51,14 +52,14 @@ class _TapConv(torch.autograd.Function):
         pixels_gradient, taps_gradient = _accumulator(pixels, pixels.shape), taps.new_zeros(taps.shape)
         for row, column, outputs, read in _reaches(pixels, taps, *ctx.geometry):
             rows = _rows(gradient[outputs])
-            taps_gradient[:, row, column].addmm_(rows.T, _rows(pixels[read]))
-            _add_rows(pixels_gradient[read], rows @ taps[:, row, column])
+            add_product(taps_gradient[:, row, column], rows.T, _rows(pixels[read]))
+            _add_rows(pixels_gradient[read], product(rows, taps[:, row, column]))
         return pixels_gradient.to(pixels.dtype), taps_gradient, None, None
 
 
 def _reaches(pixels: Tensor, taps: Tensor, stride: Pair, padding: Pair) -> Iterator[tuple[int, int, Region, Region]]:
     axes = [_along_axis(pixels.shape[1 + i], taps.shape[1 + i], stride[i], padding[i]) for i in (0, 1)]
-    for row, column in product(*axes):
+    for row, column in itertools.product(*axes):
         yield row.tap, column.tap, (slice(None), row.outputs, column.outputs), (slice(None), row.pixels, column.pixels)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ignite_bench.kernels import tiles
+from ignite_bench.kernels.products import add_product, product
 from ignite_bench.kernels.second_order import differentiable_gradients
 from ignite_bench.kernels.taps import Pair
 from ignite_bench.kernels.tiles import TILE, WINDOW
@@ -85,7 +86,7 @@ class _WinogradConv(torch.autograd.Function):
         (image, kernel, output), tiling = _method_for(pixels)
         weights, result = _apply(kernel, tiles.WHOLE.cut(taps)), pixels.new_empty(*pixels.shape[:3], len(taps))
         for part in _parts(pixels):
-            products = torch.bmm(_apply(image, tiling.cut_windows(pixels[part])), weights.mT)
+            products = product(_apply(image, tiling.cut_windows(pixels[part])), weights.mT)
             tiling.join(_apply(output.T, products), result[part])
         return result
 
@@ -100,9 +101,9 @@ class _WinogradConv(torch.autograd.Function):
         weights_gradient = torch.empty_like(weights)
         for part in _parts(pixels):
             at_points = _apply(output, tiling.cut(gradient[part]))
-            tiling.join_windows(_apply(image.T, torch.bmm(at_points, weights)), pixels_gradient[part])
+            tiling.join_windows(_apply(image.T, product(at_points, weights)), pixels_gradient[part])
             windows = _apply(image, tiling.cut_windows(pixels[part]))
-            weights_gradient.baddbmm_(at_points.mT, windows, beta=int(part.start > 0))
+            add_product(weights_gradient, at_points.mT, windows, overwrite=part.start == 0)
         tiles.WHOLE.join(_apply(kernel.T, weights_gradient), taps_gradient)
         return pixels_gradient, taps_gradient
 

@@ -11,6 +11,7 @@ TF32_GPUS = "an NVIDIA GPU from Ampere on, or an AMD MI300"
 # Without them, ROCm copies channels-last tensors back to the plain layout for each convolution and batch norm.
 MIOPEN_CHANNELS_LAST = ("PYTORCH_MIOPEN_SUGGEST_NHWC", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM")
 # As torch.cpu.get_capabilities() and Linux name them, on x86 and Arm.
+ZEN5_FAMILY = 26
 CPU_HALF_FEATURES = {
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
     "float16": {"avx512_fp16", "amx_fp16", "fp16_arith", "asimdhp"},
@@ -76,6 +77,11 @@ def favours_onednn_products() -> bool:
     """MKL, which computes torch's fp32 products, leaves much of AMD's AVX-512 unused."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_avx512 and _cpu_info("vendor_id") == "AuthenticAMD" and torch.backends.mkldnn.is_available()
+
+
+def is_zen5_or_later() -> bool:
+    """Its vector units are twice as wide as Zen 4's, so oneDNN wins even where an operand must first be copied."""
+    return favours_onednn_products() and int(_cpu_info("cpu family") or 0) >= ZEN5_FAMILY
 
 
 def _has_cpu_kernels(half_type: str) -> bool:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ignite_bench.kernels import pointwise
+from ignite_bench.kernels import pointwise, products
 from ignite_bench.kernels.lowering import lower_convolutions
 from ignite_bench.training.flops import FlopCounter
 
@@ -115,3 +115,19 @@ def test_either_of_onednns_kernels_gives_the_values_and_the_count_of_a_1x1_convo
     for value, reference in zip(actual, exact, strict=True):
         assert (value - reference).norm() / reference.norm() < 5e-6
     assert counter.flops == 3 * 2 * 70 * 16 * 40 * 24
+
+
+@pytest.mark.parametrize(("kernel", "stride", "side"), [(1, 1, 4), (3, 1, 2), (3, 1, 8), (3, 2, 4)])
+def test_products_rerouted_to_onednn_give_the_same_values_and_count(kernel, stride, side, monkeypatch):
+    torch.manual_seed(0)
+    conv, input = nn.Conv2d(72, 64, kernel, stride, kernel // 2), torch.randn(130, 72, side, side)
+    exact, counts = output_and_gradients(copy.deepcopy(conv).double(), input.double()), set()
+    monkeypatch.setattr(products, "SHORTEST_SIDE", 64)
+    for reroutes in (False, True):
+        monkeypatch.setattr(products, "REROUTES", reroutes)
+        with FlopCounter(input.device) as counter:
+            actual = output_and_gradients(lowered(conv), input)
+        counts.add(counter.flops)
+        for value, reference in zip(actual, exact, strict=True):
+            assert (value - reference).norm() / reference.norm() < 5e-6
+    assert len(counts) == 1

@@ -1,0 +1,43 @@
+"""The matrix products inside our convolutions' forward and backward, by oneDNN where that beats BLAS. No autograd."""
+
+import torch
+from torch import Tensor
+
+from ignite_bench.machine.devices import is_zen5_or_later
+
+# By the kind of CPU and not by a timing, so that a run repeats bit for bit.
+REROUTES = is_zen5_or_later()
+SHORTEST_SIDE = 256  # below it, repacking the operands costs more than oneDNN's kernels gain
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Of two matrices, or of two stacks of them."""
+    if not _pays(left, right):
+        return left @ right
+    if left.dim() == 3:
+        return torch.stack(list(map(onednn_product, left, right)))
+    return onednn_product(left, right)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
+    if not _pays(left, right):
+        (total.baddbmm_ if total.dim() == 3 else total.addmm_)(left, right, beta=int(not overwrite))
+    elif total.dim() == 3:
+        for matrices in zip(total, left, right, strict=True):
+            add_product(*matrices, overwrite)
+    else:
+        (total.copy_ if overwrite else total.add_)(onednn_product(left, right))
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    # Given anything but a dense matrix or its transpose, oneDNN falls back to a very slow reference kernel.
+    if not (right.is_contiguous() or right.T.is_contiguous()):
+        right = right.T.contiguous().T if right.stride(0) == 1 else right.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return result
+
+
+def _pays(left: Tensor, right: Tensor) -> bool:
+    if not REROUTES or not left.is_cpu or left.dtype != torch.float32 or torch.compiler.is_compiling():
+        return False
+    return min(*left.shape[-2:], right.shape[-1]) >= SHORTEST_SIDE
