@@ -29,6 +29,7 @@ def pretrained(name: str = "distilbert/distilgpt2") -> ignite_bench.Workload:
 
 
 def workload(model: torch.nn.Module, tokens: list[int], lr: float) -> ignite_bench.Workload:
+    model.loss_type = "ForCausalLM"  # Transformers cannot tell it from GPT-2's class name, and would warn in every run
     rows = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
     samples = [{"input_ids": row, "labels": row} for row in rows]
     return ignite_bench.Workload(
