@@ -31,7 +31,7 @@ SENTENCES = {
     "nothing_evaluated": "Nothing could be read for evaluation ({splits}), so there is no accuracy. "
     "For images, run doctor --deep.",
     "photo_crops": "These images get imagenet-resnet50's random resized crops at {image_size} px, "
-    "not the augmentation of {recipe}.",
+    "since the augmentation of --recipe {recipe} is made for small images.",
     "skipped_images": "--skip_corrupt left out {images:image}; doctor --deep lists them. {example}",
     "stream_read_by_every_rank": "The iterable dataset is the same on every rank, so each reads all of it and keeps "
     "its share. That costs time; let the dataset divide itself by rank.",
