@@ -17,6 +17,7 @@ from ignite_bench.options.command_line import as_typed
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / name for name in ("benchmarks.md", "README.md", "docs/guides/nodes.md")]
 MIB = 2**20
+PEER_FILES = {"Zen 4": "peers", "Zen 5": "peers_zen5"}
 PEER_TARGETS = (2.3, 3.2, 1.6)  # in the order of the works in peers.py
 
 Runs = list[dict[str, Any]]
@@ -80,10 +81,11 @@ def machines() -> str:
     )
 
 
-def _peer_races() -> Iterator[tuple[str, dict[str, Runs]]]:
+def _peer_races() -> Iterator[tuple[str, str, float, dict[str, Runs]]]:
     """The sides are the fastest peer, the plain loop with our heap setting, and our default."""
-    for name, work in stored("peers")["works"].items():
-        yield name, {side: [each[side] for each in work["rounds"]] for side in work["rounds"][0]}
+    for cpu, file in PEER_FILES.items():
+        for (name, work), target in zip(stored(file)["works"].items(), PEER_TARGETS, strict=True):
+            yield cpu, name, target, {side: [each[side] for each in work["rounds"]] for side in work["rounds"][0]}
 
 
 def _ratios(runs: Runs, reference: Runs) -> str:
@@ -96,19 +98,20 @@ def _spanned(ratios: Sequence[float]) -> str:
 
 def headline() -> str:
     rows = []
-    for (name, sides), target in zip(_peer_races(), PEER_TARGETS, strict=True):
+    for cpu, name, target, sides in _peer_races():
         peer, heap, ours = sides.values()
-        rows.append([name, next(iter(sides)), _ratios(ours, peer), target, _ratios(ours, heap)])
-    return table("work | fastest peer | our speed over it | target | over a plain loop with our heap setting", rows)
+        rows.append([cpu, name, next(iter(sides)), _ratios(ours, peer), target, _ratios(ours, heap)])
+    header = "CPU | work | fastest peer | our speed over it | target | over a plain loop with our heap setting"
+    return table(header, rows)
 
 
 def peers() -> str:
     rows = (
-        [name * (number == 0), side, f"{median(speeds(runs)):.1f}", memory(runs)]
-        for name, sides in _peer_races()
+        [cpu * (number == 0), name * (number == 0), side, f"{median(speeds(runs)):.1f}", memory(runs)]
+        for cpu, name, _, sides in _peer_races()
         for number, (side, runs) in enumerate(sides.items())
     )
-    return table("work | side | images/s | peak MiB", rows)
+    return table("CPU | work | side | images/s | peak MiB", rows)
 
 
 def time_to_accuracy() -> str:

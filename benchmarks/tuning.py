@@ -30,7 +30,7 @@ from ignite_bench.experiments.tuning.races import briefly
 from ignite_bench.experiments.turns import take_turns
 from ignite_bench.machine.devices import has_half_hardware
 
-BUDGET, HEAT, FINALISTS, FINAL_ROUNDS = 300, 8, 2, 3
+BUDGET, HEAT, FINALISTS, FINAL_ROUNDS = 300, 8, 6, 3
 PRECISIONS = {"precision": ("fp32", *["amp-bf16"] * has_half_hardware(torch.device("cpu"), "bfloat16"))}
 Options = dict[str, Any]
 
@@ -86,14 +86,18 @@ def tuned(work: Options, folder: Path) -> Options:
 
 
 def swept(work: Options, grid: dict[str, tuple[Any, ...]], winner: Options) -> Options:
-    """The best of one noisy race each flatters itself, so the best few race again."""
     settings = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     heats = (settings[start : start + HEAT] for start in range(0, len(settings), HEAT))
     first = [gain for heat in heats for gain in gains(work, winner, heat, seconds=2)]
-    best = [settings[first.index(gain)] for gain in sorted(first, reverse=True)[:FINALISTS]]
+    return finals(work, winner, list(zip(settings, first, strict=True)))
+
+
+def finals(work: Options, winner: Options, first_races: list[tuple[Options, float]]) -> Options:
+    """One short race is off by up to a third on a loader, so it only picks those that race again."""
+    best = [setting for setting, _ in sorted(first_races, key=lambda race: -race[1])[:FINALISTS]]
     rounds = [gains(work, winner, best, seconds=5) for _ in range(FINAL_ROUNDS)]
     setting, ratios = max(zip(best, zip(*rounds, strict=True), strict=True), key=lambda pair: geometric_mean(pair[1]))
-    return {"first_races": list(zip(settings, first, strict=True)), "best": setting, "best_over_winner": ratios}
+    return {"first_races": first_races, "best": setting, "best_over_winner": ratios}
 
 
 def main(cifar: str, photos: str, output: str | None = None, only: str = "") -> None:
