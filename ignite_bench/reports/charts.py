@@ -185,7 +185,9 @@ def _curves(axes: Any, rows: Rows, points: Callable[[Any], tuple[Any, Any]], **s
     handles: list[Any] = []
     for row in rows:
         for number, run in enumerate(_plotted(row)):
-            line = axes.plot(*_thinned(*points(run)), color=_colour(row), linewidth=1.1, alpha=0.8, **style)
+            x, y = _thinned(*points(run))
+            marked = style | {"marker": "."} if len(x) == 1 else style  # a line needs two points
+            line = axes.plot(x, y, color=_colour(row), linewidth=1.1, alpha=0.8, **marked)
             handles += line if number == 0 else []
     axes.grid(axis="y")
     if len(rows) > 1:
