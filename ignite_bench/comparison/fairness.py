@@ -55,6 +55,10 @@ def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[s
     return [f"{row_words(numbers, len(sides))}{text}" for text, numbers in rows.items()]
 
 
+def doubts_about_rate(side: Side) -> list[str]:
+    return [*_unsteady(side), *_stalls(side), *_emulated(side)]
+
+
 def row_words(numbers: Sequence[int], total: int) -> str:
     if len(numbers) == total:
         return "All rows: " if total > 1 else ""

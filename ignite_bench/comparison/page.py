@@ -15,6 +15,7 @@ class Point(NamedTuple):
     value: float
     level: float  # what it is held against
     stands_out: bool = False
+    span: tuple[float, float] | None = None  # of an estimate, which must not look like a measurement
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 from ignite_bench.common import units
 from ignite_bench.common.errors import ConfigError
+from ignite_bench.comparison.fairness import doubts_about_rate
 from ignite_bench.comparison.page import Block, Page, Point, table_of
-from ignite_bench.comparison.sides import machine_of, repeat_command, settings_of
+from ignite_bench.comparison.sides import group, machine_of, repeat_command, settings_of
 from ignite_bench.comparison.step_model import CONDITIONS, Bucket, StepModel, buckets_of, expected_largest
 from ignite_bench.options.config import OPTIONS, options_with
 from ignite_bench.options.kinds import Integer, Number, Text
@@ -31,6 +32,7 @@ PREDICT_OPTIONS = {
     "ranks_per_node": Option(Integer(1, 1024), "Default: as in the results; for one rank, 8 on GPUs and 1 on a CPU."),
     "sync": Option(OPTIONS["sync"].kind, "What ranks exchange. Default: as in the results, or allreduce."),
 }
+AXES = ("ranks; hollow dots are predicted, lines their range", "efficiency, %")
 METHOD = (
     "Predicted figures are not measurements. The model sends DDP's buckets around a ring as the backward pass finishes "
     "them, and adds the wait for the slowest rank. The range spans gentle and harsh assumptions; it is no 95% interval."
@@ -135,16 +137,18 @@ class _Forecast:
     def page(self, counts: Sequence[int]) -> Page:
         records, first = list(map(self.record, counts)), self.runs[0]
         header = ["ranks", "nodes", "figure", f"{self.unit}/s", "range", "efficiency", "Gb/s for 90%"]
-        points = [Point(f"{each['ranks']:,}", 100 * each["efficiency"], 100 * GOOD_EFFICIENCY) for each in records]
+        points = list(map(_point, records))
+        doubts = (text for side in group(self.runs, "", 0, is_folder=False) for text in doubts_about_rate(side))
         table = table_of(header, list(map(_cells, records)), ["figure"])
         work = f"{subject_of(first)}, {first.config['precision']}, batch {first.config['batch_size']} a rank"
         return Page(
             heading=f"Predicted scaling of {work}, {hardware_words(first.environment)}"
             + units.bracketed(caveats_of(first)),
             sentences=self._sentences(records[-1]),
-            blocks=[Block("", table, self._assumptions(), points, ("ranks", "predicted efficiency, %"))],
+            blocks=[Block("", table, self._assumptions(), points, AXES)],
             records=records,
             method=METHOD,
+            warnings=[f"In the results given: {text}" for text in dict.fromkeys(doubts)],
         )
 
     def _sentences(self, last: Record) -> list[str]:
@@ -173,6 +177,14 @@ class _Forecast:
             f"between nodes{inner}; switches and storage that keep up; and for every rank the same batch, cores and "
             "device as measured.",
         ]
+
+
+def _point(record: Record) -> Point:
+    percent, span = 100 * record["efficiency"], None
+    if not record["measured"]:
+        scale = percent / record["samples_per_second"]
+        span = scale * record["samples_per_second_low"], scale * record["samples_per_second_high"]
+    return Point(f"{record['ranks']:,}", percent, 100 * GOOD_EFFICIENCY, span=span)
 
 
 def _cells(record: Record) -> list[object]:

@@ -34,12 +34,17 @@ def page_figure(page: Page) -> Any:
 
 
 def _draw(axes: Any, block: Block) -> None:
-    labels, values, levels, stand_out = zip(*block.points, strict=True)
+    labels, values, levels, stand_out, spans = zip(*block.points, strict=True)
     names = [printable(label)[:LABEL_LENGTH] for label in labels]
     x = np.array(labels, "datetime64[s]") if block.kind == "dates" else np.arange(len(labels))
     axes.plot(x, levels, color="#888888", linewidth=1, drawstyle="steps-post")
     colours = [STANDING_OUT if flag else USUAL for flag in stand_out]
-    axes.scatter(x, values, s=[28 if flag or len(x) < 60 else 6 for flag in stand_out], c=colours, zorder=3)
+    fills = ["white" if span else colour for span, colour in zip(spans, colours, strict=True)]
+    sizes = [28 if flag or len(x) < 60 else 6 for flag in stand_out]
+    axes.scatter(x, values, s=sizes, c=fills, edgecolors=colours, zorder=3)
+    for position, span in zip(x, spans, strict=True):
+        if span:
+            axes.plot([position] * 2, span, color=USUAL, linewidth=1)
     if block.kind == "dates":
         dates = import_extra("matplotlib.dates", "A chart")
         axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(axes.xaxis.get_major_locator()))

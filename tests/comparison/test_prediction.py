@@ -121,3 +121,20 @@ def test_from_a_diagnosed_run_on_the_command_line(run, monkeypatch, capsys):
     assert main(["predict", folder_of("runs", [diagnosed]), "--ranks=1,4096", "--json", "--output=a.html"]) == 0
     one, many = json.loads(capsys.readouterr().out)["rows"]
     assert (one["samples_per_second"], many["nodes"]) == (pytest.approx(diagnosed.summary["samples_per_second"]), 4096)
+
+
+def test_a_prediction_says_when_its_results_are_unsteady():
+    steady, stalled = measured(1, 1), measured(1, 1)
+    steady.step_seconds, stalled.step_seconds = [1] * 8, [1] * 8
+    stalled.summary["stalled_seconds"] = 2
+    assert predict(steady).warnings == []
+    assert "Stalls took up to 25%" in str(predict(stalled))
+    assert "Very short" in str(predict(measured(1, 1)))
+
+
+def test_the_chart_draws_a_predicted_point_hollow_and_with_its_range():
+    prediction = predict(measured(1, 1), ranks="1,64", link_gbps=10)
+    [axes] = prediction.plot().axes
+    assert [tuple(fill) == (1, 1, 1, 1) for fill in axes.collections[0].get_facecolors()] == [False, True]
+    ends = [prediction.to_dicts()[1][f"samples_per_second_{end}"] for end in ("low", "high")]
+    assert axes.lines[-1].get_ydata() == pytest.approx([100 * rate / (64 * 100) for rate in ends])
