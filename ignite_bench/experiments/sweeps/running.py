@@ -47,6 +47,7 @@ def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison | None:
 
     Of the processes that a launcher has started, only the first gets the comparison.
     """
+    deadline = time.monotonic() + (sweep.budget or math.inf)
     allocation = current_allocation(sweep.shared)
     if allocation and not allocation.acts_for_its_node:
         return None
@@ -61,14 +62,14 @@ def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison | None:
         if crew and not crew.leads:
             crew.follow(sweep, interpreters)
             return None
-        return _lead(
-            sweep, folder or (expanded(sweep.shared.output) if sweep.shared.output else None), interpreters, crew
-        )
+        folder = folder or (expanded(sweep.shared.output) if sweep.shared.output else None)
+        return _lead(sweep, folder, interpreters, crew, deadline)
 
 
-def _lead(sweep: Sweep, folder: Path | None, interpreters: Interpreters, crew: Crew | None) -> Comparison:
+def _lead(
+    sweep: Sweep, folder: Path | None, interpreters: Interpreters, crew: Crew | None, deadline: float
+) -> Comparison:
     has_callables = any(is_from_python(config.subject) for config in sweep.configs)
-    deadline = time.monotonic() + (sweep.budget or math.inf)
     if has_callables:
         sweep = with_model_identity(sweep, check_every_combination(sweep, interpreters), folder)
     finished = finished_runs(sweep, folder) if folder else {}
