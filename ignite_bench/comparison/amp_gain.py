@@ -25,7 +25,8 @@ def explain_little_gain(rows: Sequence[Row]) -> list[str]:
         gain = speed_ratio(half.side, full.side).estimate
         if gain.value >= LITTLE_GAIN:
             continue
-        start = f"{half.label} shows little or no gain over {full.label}"
+        size = "only a small" if gain.value > 1 and gain.excludes(1) else "little or no"
+        start = f"{half.label} shows {size} gain over {full.label}"
         if causes := list(_causes(half.side, full.side)):
             sentences.append(f"{start}, and the results point to this: {'; '.join(causes)}.")
         elif gain.high is not None and gain.high < LITTLE_GAIN:  # otherwise noise may be all there is to explain

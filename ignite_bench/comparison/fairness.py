@@ -18,6 +18,7 @@ from ignite_bench.results.result import RunResult
 NOISY = 0.05  # standard deviation between repeats
 NOISY_STEPS = 0.25  # interquartile range over the median
 DRIFT = 0.15  # between a run's first and last third
+IMPLAUSIBLE_EFFICIENCY = 1.2  # more cache can give a little over 1
 SHORT_SECONDS = 2
 SHORT_STEPS = 5
 FEWEST_STEPS_FOR_A_TREND = 12
@@ -44,7 +45,7 @@ def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[s
             found += [*_unlike(side, baseline), *_unsteady(side), *_not_repeats(side)]
             found += _several_hosts(side, sides)
             found += [*_stalls(side), *_unpaired(side, baseline)]
-            found += _emulated(side) + _sharing(side, side in scaling)
+            found += _emulated(side) + _sharing(side, side in scaling) + _beyond_ideal(scaling.get(side))
             found += [] if has_plain_side else _depends_on_lowering(side, baseline)
             found += [] if has_tf32_side else _flatters_amp(side, baseline)
         for run in side.runs:
@@ -152,6 +153,14 @@ def _emulated(side: Side) -> list[str]:
 def _sharing(side: Side, scales: bool) -> list[str]:
     text = "The ranks share one machine's cores, so efficiency shows the cost of splitting them, not of more devices."
     return [text] * (scales and shares_cores(side))
+
+
+def _beyond_ideal(scaling: Scaling | None) -> list[str]:
+    text = (
+        "The efficiency is well over 100%, so something held back the run on fewer ranks, such as other work on its "
+        "cores. Run that one with --diagnose."
+    )
+    return [text] * (scaling is not None and scaling.efficiency.value > IMPLAUSIBLE_EFFICIENCY)
 
 
 def _depends_on_lowering(side: Side, baseline: Side) -> list[str]:

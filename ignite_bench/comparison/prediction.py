@@ -169,8 +169,9 @@ class _Forecast:
         waiting = "the run with the most ranks" if self.several else "the spread of one rank's steps"
         inner = f", and {likely.inner_bytes_per_second / 1e9:g} GB/s between a node's ranks" * (self.per_node > 1)
         return [
-            f"Measured: a step takes {units.duration(model.alone_seconds)} alone, and {self.sync} sends {sent} in "
-            f"{units.count(len(model.buckets), 'bucket')}. The wait for the slowest rank is estimated from {waiting}."
+            f"Measured: a step takes {units.duration(model.alone_seconds)} on one rank, and {self.sync} sends "
+            f"{sent} in {units.count(len(model.buckets), 'bucket')}. "
+            f"The wait for the slowest rank is estimated from {waiting}."
             + " A result on several ranks would show it better."
             * (not self.several),
             f"Assumed: {units.count(self.per_node, 'rank')} a node, {likely.link_share:.0%} of {self.link_gbps:g} Gb/s "

@@ -78,7 +78,9 @@ def _results_in(source: Source) -> list[RunResult]:
         if (folder := _folder(source)) is None:
             return [load(source)]
         if not (results := results_in_folder(folder)):
-            raise ResultFileError(f"{folder} holds no .json file. Give the folder that the results are directly in.")
+            raise ResultFileError(
+                f"{folder} holds no .json file. Give the folders that the results are directly in, as in {folder}/*."
+            )
         return results
     if not isinstance(source, Iterable):
         raise ConfigError(f"Cannot compare a {type(source).__name__}. Give results, files or folders.")

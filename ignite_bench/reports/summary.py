@@ -237,6 +237,7 @@ def _setting_rows(result: RunResult) -> Rows:
         ("Speed-ups", ", ".join(speed_ups) or "none"),
         *_tag_rows(config),
         *(("Resumed", f"after epoch {each['after_epoch']}, at {each['at']}") for each in result.restarts or []),
+        *_trace_row(result),
         _file_row(result),
     ]
 
@@ -273,6 +274,12 @@ def _training_rows(result: RunResult) -> Rows:
     optimizer = f"{config['optimizer']} with {', '.join(rates)}" if rates else "the workload's optimizer"
     optimizer += f", {config['lr_schedule']} schedule" * (config["lr_schedule"] != "constant")
     return [*recipe, ("Optimizer", f"{optimizer}; seed {config['seed']}")]
+
+
+def _trace_row(result: RunResult) -> list[tuple[str, str]]:
+    failed = any(each["code"] == "trace_not_written" for each in result.notices or [])
+    path = result.config.get("trace")
+    return [("Trace", str(path))] if path and result.status == "completed" and not failed else []
 
 
 def _file_row(result: RunResult) -> tuple[str, str]:

@@ -151,6 +151,13 @@ def test_scaling_efficiency(kind, batch_size, total):
     assert [warning[:40] for warning in comparison.warnings] == ["Row 2: The ranks share one machine's cor"]
 
 
+@pytest.mark.parametrize(("speed", "warns"), [(210, False), (500, True)])
+def test_an_efficiency_far_beyond_the_ideal_is_doubted(speed, warns):
+    fields = {"world_size": 2, "ranks": [{"host": "a"}, {"host": "b"}]}
+    two = repeats(speed, speed + 1, global_batch_size=512, backend="gloo", nproc_per_node=2, fields=fields)
+    assert any("well over 100%" in text for text in compare(repeats(99, 101), two).warnings) is warns
+
+
 def swept(position, *speeds, planned=2, **options):
     runs = repeats(*speeds, **options)
     for repeat, run in enumerate(runs):

@@ -199,4 +199,9 @@ def test_little_gain_from_amp_gets_the_cause_that_the_data_support(case, cause):
     ids=["a large gain", "other work", "only noise"],
 )
 def test_nothing_is_explained_where_no_small_gain_was_shown(case):
-    assert "little or no gain" not in amp_against(**case)
+    assert " gain over " not in amp_against(**case)
+
+
+def test_a_gain_that_was_shown_is_not_called_none():
+    assert "only a small gain" in amp_against(speeds=(111, 112, 113))
+    assert "little or no gain" in amp_against(speeds=(99, 100, 101))

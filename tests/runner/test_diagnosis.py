@@ -132,6 +132,7 @@ def test_the_trace_holds_extra_steps_that_are_not_in_the_result(run):
     result = run(model=tiny, trace="deep/trace.json")
     names = [event.get("name", "") for event in json.loads(Path("deep/trace.json").read_text())["traceEvents"]]
     assert (names.count("aten::nll_loss_forward"), len(result.step_seconds)) == (3, 5)
+    assert "Trace deep/trace.json" in " ".join(str(result).split())
     with pytest.raises(ResultFileError, match="Choose another --trace"):
         run(model=tiny, trace="deep/trace.json")
 
