@@ -30,8 +30,9 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure():
-    # A background job ignores Ctrl-C, and the processes that tests start would inherit that.
+    # A background job ignores Ctrl-C, and nohup a hang-up. The processes that tests start would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):
