@@ -43,6 +43,7 @@ def test_rounds_alternate_and_repeat_i_has_seed_plus_i():
     assert len({run.name for run in sweep.runs()}) == 8
 
 
+@pytest.mark.slow
 def test_each_run_has_its_own_process_and_a_failed_one_keeps_its_row(tiny_cifar):
     options = {"batch_size": 8, "max_epochs": 1, "device": "cpu", "repeats": 1, "quiet": True}
     comparison = ignite_bench.sweep(tiny_cifar, model=[hungry, tiny], **options)

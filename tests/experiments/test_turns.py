@@ -54,6 +54,7 @@ def steps_taken():
     return "".join(name for name, _ in lines)
 
 
+@pytest.mark.slow
 def test_three_settings_alternate_with_the_others_stopped_and_learn_what_they_do_alone(tiny_cifar, run):
     options = SMALL | {"max_epochs": 2, "warmup_steps": 1, "evaluate": "epoch", "momentum": 0.9}
     models = [partial(watchful, name=name) for name in "ABC"]

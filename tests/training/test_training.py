@@ -161,6 +161,7 @@ def test_the_class_count_comes_from_the_flag_then_a_named_recipe_then_the_data(r
 
 @pytest.mark.learning
 @pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.slow
 def test_synthetic_data_can_be_learned(stock, seed, run):
     # The rate must fall: batch norm's running statistics lag behind weights that are still moving.
     training = {"batch_size": 32, "epoch_length": 60, "momentum": 0.9, "lr_schedule": "cosine"}
