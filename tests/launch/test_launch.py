@@ -174,7 +174,7 @@ def test_a_script_under_torchrun_can_run_twice(tiny_cifar):
         "import ignite_bench\n"
         "for name in 'ab':\n"
         f"    ignite_bench.run({str(tiny_cifar)!r}, model='squeezenet1_1', batch_size=8, max_epochs=1, device='cpu',"
-        " epoch_length=2, evaluate='none', output=name)\n"
+        " output=name)\n"
     )
     torchrun = [
         sys.executable,

@@ -60,6 +60,7 @@ def test_a_resumed_run_learns_what_an_unbroken_one_does(options, run, interrupte
 @pytest.mark.parametrize(
     "flags",
     [
+        "--precision=fp32",
         "--precision=amp-fp16",
         "--num_workers=2 --image_size=32",
         "--backend=gloo --sync=allreduce",
