@@ -20,8 +20,8 @@ from ignite_bench.experiments.tuning import folder as tuning_folder
 from ignite_bench.experiments.tuning.budget import Budget
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.config import RunConfig
+from ignite_bench.results.labels import lacks_its_trace
 from ignite_bench.results.records import Record
-from ignite_bench.results.result import RunResult
 
 RUNS = Path("runs")
 
@@ -45,7 +45,7 @@ class Run:
         from ignite_bench.launch.single import run_and_report  # late, as it imports torch
 
         result = run_and_report(self.config, print_summary=True, default_output=new_result_path(RUNS))
-        return RunError.exit_code if _lacks_its_trace(result) else 0
+        return RunError.exit_code if lacks_its_trace(result) else 0
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class RunSweep:
         show(str(comparison), sys.stdout)
         # Finding that a setting does not fit is an answer, unless none does.
         has_answer = any(result.status == "completed" for result in comparison.results)
-        return 0 if has_answer and not any(map(_lacks_its_trace, comparison.results)) else RunError.exit_code
+        return 0 if has_answer and not any(map(lacks_its_trace, comparison.results)) else RunError.exit_code
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,3 @@ def _answer(shown: Comparison | Page, as_json: bool, check: Check | None = None)
         text = "\n".join([str(shown), *reasons])
     exit_code = check.exit_code if check else 0
     return exit_code if show_answer(text) else exit_code or RunError.exit_code
-
-
-def _lacks_its_trace(result: RunResult) -> bool:
-    return any(each["code"] == "trace_not_written" for each in result.notices or [])

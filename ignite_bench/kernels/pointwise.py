@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ignite_bench.kernels.products import onednn_product, product
+from ignite_bench.kernels.products import onednn_product, onednn_takes, product
 from ignite_bench.machine.devices import favours_onednn_products
 
 # Below these, repacking the weight for oneDNN costs more than its kernels gain.
@@ -42,7 +42,7 @@ class _Pointwise(torch.autograd.Function):
 
 
 def _takes_product(weight: Tensor) -> bool:
-    return USES_ONEDNN_PRODUCTS and weight.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return USES_ONEDNN_PRODUCTS and onednn_takes(weight)
 
 
 def _by_onednn(pixels: Tensor, weight: Tensor) -> Tensor:

@@ -37,7 +37,9 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return result
 
 
+def onednn_takes(operand: Tensor) -> bool:
+    return operand.is_cpu and operand.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
 def _pays(left: Tensor, right: Tensor) -> bool:
-    if not REROUTES or not left.is_cpu or left.dtype != torch.float32 or torch.compiler.is_compiling():
-        return False
-    return min(*left.shape[-2:], right.shape[-1]) >= SHORTEST_SIDE
+    return REROUTES and onednn_takes(left) and min(*left.shape[-2:], right.shape[-1]) >= SHORTEST_SIDE

@@ -10,8 +10,8 @@ from ignite_bench.common.errors import DeviceError
 TF32_GPUS = "an NVIDIA GPU from Ampere on, or an AMD MI300"
 # Without them, ROCm copies channels-last tensors back to the plain layout for each convolution and batch norm.
 MIOPEN_CHANNELS_LAST = ("PYTORCH_MIOPEN_SUGGEST_NHWC", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM")
-# As torch.cpu.get_capabilities() and Linux name them, on x86 and Arm.
 ZEN5_FAMILY = 26
+# As torch.cpu.get_capabilities() and Linux name them, on x86 and Arm.
 CPU_HALF_FEATURES = {
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
     "float16": {"avx512_fp16", "amx_fp16", "fp16_arith", "asimdhp"},

@@ -15,6 +15,7 @@ from ignite_bench.results.labels import (
     caveats_of,
     data_name,
     hardware_words,
+    lacks_its_trace,
     size_words,
     title_of,
     unit_of,
@@ -276,10 +277,9 @@ def _training_rows(result: RunResult) -> Rows:
     return [*recipe, ("Optimizer", f"{optimizer}; seed {config['seed']}")]
 
 
-def _trace_row(result: RunResult) -> list[tuple[str, str]]:
-    failed = any(each["code"] == "trace_not_written" for each in result.notices or [])
+def _trace_row(result: RunResult) -> Rows:
     path = result.config.get("trace")
-    return [("Trace", str(path))] if path and result.status == "completed" and not failed else []
+    return [("Trace", str(path))] if path and result.status == "completed" and not lacks_its_trace(result) else []
 
 
 def _file_row(result: RunResult) -> tuple[str, str]:

@@ -76,3 +76,7 @@ def hardware_words(environment: Environment) -> str:
 def caveats_of(result: RunResult) -> list[str]:
     synthetic, shortened = result.dataset.get("synthetic"), result.summary.get("shortened")
     return caveats(synthetic=bool(synthetic), shortened=bool(shortened), emulated=result.emulated)
+
+
+def lacks_its_trace(result: RunResult) -> bool:
+    return any(each["code"] == "trace_not_written" for each in result.notices or [])
