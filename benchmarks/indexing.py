@@ -19,8 +19,9 @@ from stored import store
 
 from ignite_bench import RunConfig
 from ignite_bench.handlers.memory import PeakMemory
-from ignite_bench.machine.cores import RankShare, usable_cores
+from ignite_bench.machine.resources import RankShare, usable_cores
 from ignite_bench.runner.resolution import resolve
+from ignite_bench.workloads.feed import Feed
 
 CLASSES = 1000
 SIZES = (130_000, 1_300_000)
@@ -45,11 +46,11 @@ def one(folder: str) -> dict[str, float]:
         start = time.perf_counter()
         settings, workload = resolve(asked, RankShare(device, usable_cores()))
         seconds = time.perf_counter() - start
-    loaders = workload.open_feed(settings, device, rank=0)
-    next(iter(loaders.train))
-    loaders.train.settle()
+    feed = Feed(workload, settings, device, rank=0)
+    next(iter(feed))
+    feed.source.settle()
     worker = max(child.memory_info().rss for child in psutil.Process().children())
-    loaders.close()
+    feed.close()
     return {"seconds": seconds, "index_mib": (memory.bytes - before) / MIB, "worker_mib": worker / MIB}
 
 

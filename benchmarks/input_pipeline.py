@@ -10,8 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import fire
 import torch
@@ -49,24 +50,25 @@ def one(folder: str, photos: bool, workers: int = 0, ours: dict[str, object] | N
         return _rate((make_photo_loader if photos else make_loader)(folder, batch_size, workers))
 
     from ignite_bench import RunConfig
-    from ignite_bench.machine.cores import RankShare, usable_cores
+    from ignite_bench.machine.resources import RankShare, usable_cores
     from ignite_bench.machine.torch_state import torch_state
     from ignite_bench.runner.resolution import resolve
+    from ignite_bench.workloads.feed import Feed, units_in
 
     device = torch.device("cpu")
     asked = RunConfig(dataset_path=folder, batch_size=batch_size, **ours)
     settings, workload = resolve(asked, RankShare(device, usable_cores()))
     with torch_state(settings, device):
-        return _rate(workload.open_feed(settings, device, rank=0).train)
+        return _rate(Feed(workload, settings, device, rank=0), units_in)
 
 
-def _rate(loader: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
+def _rate(loader: Iterable[Any], count: Callable[[Any], int] = lambda batch: len(batch[1])) -> float:
     """Normalised float images per second, over whole epochs, after one for warm-up."""
     for _ in loader:
         pass
     start, samples = time.perf_counter(), 0
     while time.perf_counter() - start < SECONDS:
-        samples += sum(len(labels) for _, labels in loader)
+        samples += sum(map(count, loader))
     return samples / (time.perf_counter() - start)
 
 

@@ -15,7 +15,7 @@ from contestants import Ours
 from peers import native_works
 from stored import store
 
-from ignite_bench.runner.profiling.trace import TRACED_STEPS
+from ignite_bench.runner.trace import TRACED_STEPS
 
 KINDS = {
     "matrix products and convolutions": r"aten::(\w*mm_?|\w*convolution\w*)|mkldnn::_linear_pointwise",

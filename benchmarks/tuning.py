@@ -26,7 +26,7 @@ import ignite_bench
 from ignite_bench.comparison.intervals import next_value
 from ignite_bench.experiments.trials import Trial
 from ignite_bench.experiments.tuning.knobs import KNOBS, speed
-from ignite_bench.experiments.tuning.races import briefly
+from ignite_bench.experiments.tuning.trial_runner import briefly
 from ignite_bench.experiments.turns import take_turns
 from ignite_bench.machine.devices import has_half_hardware
 

@@ -26,6 +26,12 @@ class Phases:
     def end(self, phase: str) -> None:
         """The time since the last mark belongs to `phase`."""
 
+    def begin_forward(self) -> None:
+        """From here on, the time up to each return of a watched model is forward."""
+
+    def end_forward(self) -> None:
+        """The rest is the loss's, unless no model was seen to return."""
+
     def backward_of(self, loss: torch.Tensor) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -48,6 +54,23 @@ class PhaseTimer(Phases):
         self._totals = dict.fromkeys(names, 0.0)
         self._steps = 0
         self._marks: list[tuple[str, Any]] = []
+        self._returns: int | None = None  # of watched models, within a forward pass
+
+    def watch(self, model: torch.nn.Module) -> None:
+        def note_return(*_: object) -> None:
+            # The compiler fuses the model with its loss.
+            if not torch.compiler.is_compiling() and self._returns is not None:
+                self._returns += 1
+                self.end("forward")
+
+        torch.nn.Module.register_forward_hook(model, note_return)  # a TorchScript module refuses its own method
+
+    def begin_forward(self) -> None:
+        self._returns = 0
+
+    def end_forward(self) -> None:
+        self.end("loss" if self._returns else "forward")
+        self._returns = None
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.GET_BATCH_STARTED, self._start_step)

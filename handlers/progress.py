@@ -10,7 +10,7 @@ from ignite.handlers import ProgressBar
 from tqdm import TqdmWarning
 
 from ignite_bench.common import units
-from ignite_bench.common.console import show
+from ignite_bench.common.text import show
 from ignite_bench.handlers.windows import WINDOW_SECONDS, LogWindows
 from ignite_bench.results.records import Epoch, Notice
 

@@ -159,3 +159,24 @@ class EpochTimer:
         if steps := self._timer.step_seconds:
             complete = len(steps) == engine.state.epoch_length
             self.epochs.append(TimedEpoch(sum(steps), len(steps), self._samples, complete))
+
+
+class Latencies:
+    """From the start of each step to its end, by marks on the device, so that no step waits for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._clock = clock_for(device)
+        self._marks: list[Any] = []
+
+    def attach(self, engine: Engine) -> None:
+        """Attach it before any handler that works after a step."""
+        engine.add_event_handler(Events.ITERATION_STARTED | Events.ITERATION_COMPLETED, self._mark)
+
+    def take(self) -> list[float]:
+        """Those of all ranks since the last call. Every rank must call it, once the device has caught up."""
+        own = list(map(self._clock.seconds_between, self._marks[::2], self._marks[1::2]))
+        self._marks.clear()
+        return [seconds for some in from_all_ranks(own) for seconds in some]
+
+    def _mark(self) -> None:
+        self._marks.append(self._clock.mark())

@@ -31,23 +31,19 @@ class Steps:
 class LogWindows:
     """Times an Engine, leaves each step's loss on the device, and reads them about once a second and at an epoch's end.
 
-    The Engine's output is a mapping, with the tensor "loss" if it trains. Every rank ends up with the same figures:
-    the mean loss, the sum of the samples, and the times of the rank that was slowest in that window.
+    The Engine's output is a mapping, with the tensor "loss" if it trains, and "correct" if it has an accuracy. Every
+    rank ends up with the mean loss, the sum of the samples, and the times of the rank that was slowest in that window.
     """
 
     def __init__(
         self,
         device: torch.device,
         count: Callable[[Any], int],
-        hits: Callable[[Any], Tensor] | None = None,
         loader_wait: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        """`count` takes a batch. `hits` takes the output, and says which samples were predicted rightly.
-
-        `loader_wait` gives a running total of the seconds that the host has waited for batches.
-        """
+        """`count` takes a batch. `loader_wait` gives the seconds for which the host has waited for batches so far."""
         self._timer = EpochTimer(device, self._note_samples)
-        self._count, self._hits_of, self._loader_wait = count, hits, loader_wait
+        self._count, self._loader_wait, self._has_accuracy = count, loader_wait, False
         self._unread_losses: list[Tensor] = []
         self._unread_hits: list[Tensor] = []
         self._unread_samples: list[int] = []
@@ -87,7 +83,7 @@ class LogWindows:
         steps, self._steps_in_closed_epochs = self.steps[self._steps_in_closed_epochs :], len(self.steps)
         if not steps:
             return None
-        accuracy = self._hits / sum(samples for _, samples, _ in steps) if self._hits_of else None
+        accuracy = self._hits / sum(samples for _, samples, _ in steps) if self._has_accuracy else None
         epoch = epoch_of(steps, len(steps) == epoch_length, accuracy)
         if self._backlogs:
             epoch |= {"backlog_seconds": self._backlogs}
@@ -108,8 +104,9 @@ class LogWindows:
         assert isinstance(output, dict)
         if "loss" in output:
             self._unread_losses.append(output["loss"])
-        if self._hits_of:
-            self._unread_hits.append(self._hits_of(output))
+        if "correct" in output:
+            self._has_accuracy = True
+            self._unread_hits.append(output["correct"])
         ends_epoch = epoch_length is not None and engine.state.iteration % epoch_length == 0
         if ends_epoch or len(self._unread_samples) >= self._window_steps:
             with self._timer.paused():

@@ -16,7 +16,8 @@ from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.experiments.tuning.answer import Tuning
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.result import RunResult, load
-from ignite_bench.workloads.own.definition import Workload
+from ignite_bench.workloads.source import DataSource, Shard
+from ignite_bench.workloads.workload import WeightAveraging, Workload
 
 __version__ = VERSION
 __all__ = [
@@ -25,13 +26,16 @@ __all__ = [
     "Comparison",
     "ConfigError",
     "DataError",
+    "DataSource",
     "DeviceError",
     "OutOfMemory",
     "ResultFileError",
     "RunConfig",
     "RunError",
     "RunResult",
+    "Shard",
     "Tuning",
+    "WeightAveraging",
     "Workload",
     "attach",
     "compare",

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-from ignite_bench.common.display import Displayable
 from ignite_bench.common.errors import Interrupted, explaining_the_file_limit
 from ignite_bench.common.files import expanded
 from ignite_bench.comparison.comparison import Comparison
@@ -17,22 +16,20 @@ from ignite_bench.comparison.page import Page
 from ignite_bench.comparison.prediction import predict_scaling
 from ignite_bench.comparison.sources import Source, all_results, gather
 from ignite_bench.experiments.sweeps.plan import Sweep
-from ignite_bench.experiments.tuning.answer import Tuning
+from ignite_bench.experiments.tuning.answer import Tuning, tuned_comparison
 from ignite_bench.experiments.tuning.budget import Budget
 from ignite_bench.experiments.tuning.plan import TuningPlan
-from ignite_bench.experiments.tuning.stored import tuned_comparison
 from ignite_bench.options.config import RunConfig
 from ignite_bench.reports import notebook
 from ignite_bench.reports.writing import write_report
-from ignite_bench.results.result import RunResult
+from ignite_bench.results.result import Displayable, RunResult
 
 if TYPE_CHECKING:
     from ignite.engine import Engine
     from torch import nn
 
+    from ignite_bench.runner.engine_recorder import Measurement, Recorder
     from ignite_bench.runner.loop_recorder import LoopRecorder
-    from ignite_bench.runner.recorder import Recorder
-    from ignite_bench.runner.watching import Watch
 
 Model = TypeVar("Model", bound="nn.Module")
 
@@ -47,7 +44,7 @@ def run(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> R
     """
     config = RunConfig.from_options({"dataset_path": dataset_path, **options})
     with explaining_the_file_limit(), _plain_interrupt():
-        from ignite_bench.launch.single import run_and_report
+        from ignite_bench.launch.run import run_and_report
 
         return run_and_report(config, print_summary=not config.quiet)
 
@@ -129,9 +126,9 @@ def attach(
     `model`, `precision` and `tags` only label the result. The first `warmup_steps` steps train as usual but are left
     out of the figures. `batch_size` counts the `unit`s in a batch; by default, the length of its first tensor.
     """
-    from ignite_bench.runner.recorder import Recorder
+    from ignite_bench.runner.engine_recorder import Recorder
 
-    return Recorder(engine, _watch(device, model, precision, warmup_steps, batch_size, unit, tags))
+    return Recorder(engine, _measurement(device, model, precision, warmup_steps, batch_size, unit, tags))
 
 
 def record(
@@ -151,7 +148,7 @@ def record(
     """
     from ignite_bench.runner.loop_recorder import LoopRecorder
 
-    return LoopRecorder(loader, _watch(device, model, precision, warmup_steps, batch_size, unit, tags))
+    return LoopRecorder(loader, _measurement(device, model, precision, warmup_steps, batch_size, unit, tags))
 
 
 def optimize(model: Model, *, undo: bool = False) -> Model:
@@ -160,13 +157,13 @@ def optimize(model: Model, *, undo: bool = False) -> Model:
     Convolutions store their channels innermost, and on a CPU most become matrix products. The function, the parameter
     objects and the `state_dict` stay the same. Call it before wrapping the model in DDP or torch.compile.
     """
-    from ignite_bench.training.optimizing import optimize_model
+    from ignite_bench.training.optimize import optimize_model
 
     optimize_model(model, undo)
     return model
 
 
-def _watch(
+def _measurement(
     device: object,
     model: str | None,
     precision: str | None,
@@ -174,12 +171,12 @@ def _watch(
     count: Callable[[Any], int] | None,
     unit: str,
     tags: object,
-) -> "Watch":
-    from ignite_bench.runner.watching import Watch
+) -> "Measurement":
+    from ignite_bench.runner.engine_recorder import Measurement
 
     config = RunConfig.from_options({"device": device, "warmup_steps": warmup_steps, "tags": tags})
     labels = {"model": str(model) if model else None, "precision": str(precision) if precision else None}
-    return Watch(config, labels, count, str(unit))
+    return Measurement(config, labels, count, str(unit))
 
 
 @contextmanager

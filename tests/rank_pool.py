@@ -11,8 +11,8 @@ from datetime import timedelta
 import ignite.distributed as idist
 import pytest
 
-from ignite_bench.common.spawning import main_module_hidden
 from ignite_bench.training import arithmetic
+from ignite_bench.workloads.worker_pool import main_module_hidden
 
 
 @contextmanager

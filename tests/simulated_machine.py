@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from ignite_bench.experiments import turns
-from ignite_bench.experiments.tuning import budget, memory, races, running
+from ignite_bench.experiments.tuning import budget, running, trial_runner
 from ignite_bench.results.builder import ResultBuilder
 
 GIB = 2**30
@@ -30,12 +30,12 @@ class Machine:
 
     def install(self, monkeypatch):
         self.now, self.ran, self.random = 0.0, [], random.Random(self.seed)
-        for module in (budget, races, running):
+        for module in (budget, trial_runner, running):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
-        for module in (memory, races, turns):
+        for module in (trial_runner, turns):
             monkeypatch.setattr(module, "available_memory", lambda: 16 * GIB)
-        monkeypatch.setattr(races, "run_trial", lambda trial, deadline, **_: self.run([trial], deadline)[0])
-        monkeypatch.setattr(races, "take_turns", self.run)
+        monkeypatch.setattr(trial_runner, "run_trial", lambda trial, deadline, **_: self.run([trial], deadline)[0])
+        monkeypatch.setattr(turns, "take_turns", self.run)
         return self
 
     def resolved(self, config):

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,15 +13,17 @@ import psutil
 import torch
 from PIL import Image
 
-from ignite_bench import RunConfig
-from ignite_bench.machine.cores import RankShare, usable_cores
+from ignite_bench import RunConfig, Workload
+from ignite_bench.machine.resources import RankShare, usable_cores
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.runner.resolution import resolve
 from ignite_bench.runner.run import run_rank
 from ignite_bench.training.passes.table import build_learner
-from ignite_bench.workloads.choosing import fetch_workload
+from ignite_bench.workloads.feed import Feed
+from ignite_bench.workloads.nested import Counted
+from ignite_bench.workloads.opening import fetch_workload
+from ignite_bench.workloads.vision.classifiers import classification_loss
 from ignite_bench.workloads.vision.datasets.opening import open_dataset
-from ignite_bench.workloads.vision.objective import Classification
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
@@ -71,13 +74,19 @@ def read(path, **options):
     return open_dataset(config, CPU)
 
 
-def loaders_for(device=CPU, rank=0, **options):
+def feed_for(device=CPU, rank=0, **options):
     settings, workload = resolved(device, **options)
-    return workload.open_feed(settings, device, rank)
+    return Feed(workload, settings, device, rank)
 
 
-def learner_for(model, settings, device=CPU, **options):
-    return build_learner(model.to(device), Classification(settings.num_classes), settings, device, **options)
+def learner_for(model, settings, device=CPU, workload=None, feed=None):
+    """By default, of a classifier."""
+    workload = workload or Workload(model, None, partial(classification_loss, classes=settings.num_classes))
+    return build_learner(model.to(device), workload, settings, device, feed)
+
+
+def as_step(images, labels):
+    return [Counted((images, labels), len(labels))]
 
 
 def run_here(**options):
@@ -89,9 +98,10 @@ def texts(notices):
     return [each["text"] for each in notices]
 
 
-def epoch_of(loader, epoch):
-    loader.epoch = epoch
-    return list(loader)
+def epoch_of(feed, epoch=1):
+    """Its batches."""
+    feed.epoch = epoch
+    return [counted.batch for step in feed for counted in step]
 
 
 def is_alive(pid):

@@ -103,7 +103,7 @@ def use_fully(content, with_charts=False):
             assert text.encode()
         with suppress(BenchError):
             assert comparison.check(5).exit_code in (0, 3, 4)
-    assert not with_charts or html.page(comparison).encode()
+    assert not with_charts or html.document(comparison).encode()
 
 
 def with_value(place, value):

@@ -11,7 +11,7 @@ import torchvision
 from ignite.engine import Engine
 from small_models import tiny
 from small_workloads import plain_loop, tagging
-from support import command, epoch_of, learner_for, loaders_for, resolved, write_photos
+from support import command, epoch_of, feed_for, learner_for, resolved, write_photos
 
 import ignite_bench
 from ignite_bench import OutOfMemory, load
@@ -47,7 +47,7 @@ def test_each_precision_starts_from_the_cpus_loss(precision, run):
 @pytest.mark.parametrize("stock", [True, False])
 def test_batches_equal_the_cpus(stock, tiny_cifar):
     on_gpu, on_cpu = (
-        epoch_of(loaders_for(device, dataset_path=tiny_cifar, batch_size=8, stock=stock, num_workers=0).train, 1)
+        epoch_of(feed_for(device, dataset_path=tiny_cifar, batch_size=8, stock=stock, num_workers=0), 1)
         for device in (CUDA, torch.device("cpu"))
     )
     torch.testing.assert_close(on_gpu, on_cpu, check_device=False)
@@ -57,8 +57,8 @@ def test_batches_equal_the_cpus(stock, tiny_cifar):
 def test_a_tuned_step_never_waits_for_the_device(precision, tiny_cifar):
     options = {"dataset_path": tiny_cifar, "model": "resnet18", "batch_size": 8, "precision": precision}
     config, workload = resolved(CUDA, **options)
-    step = learner_for(workload.build_model(config), config, CUDA).step
-    batches = iter(loaders_for(CUDA, **options).train)
+    step = learner_for(workload.model(), config, CUDA).step
+    batches = iter(feed_for(CUDA, **options))
     step(None, next(batches))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -87,10 +87,10 @@ def test_sync_bn_gives_the_loss_of_one_device_at_the_global_batch(run):
 def test_photographs_copied_beside_compute_arrive_whole(tmp_path):
     options = {"dataset_path": write_photos(tmp_path / "photos", per_class=16), "batch_size": 4, "num_workers": 0}
     on_gpu = []
-    for batch in loaders_for(CUDA, **options).train:
-        on_gpu.append(batch)
+    for [counted] in feed_for(CUDA, **options):
+        on_gpu.append(counted.batch)
         torch.cuda._sleep(200_000_000)  # so that the next copy runs ahead
-    torch.testing.assert_close(on_gpu, list(loaders_for(**options).train), check_device=False)
+    torch.testing.assert_close(on_gpu, epoch_of(feed_for(**options)), check_device=False)
 
 
 @pytest.mark.parametrize("level", range(4))

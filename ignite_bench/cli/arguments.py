@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from ignite_bench.cli.commands import COMMANDS, MANY
-from ignite_bench.common.console import show
 from ignite_bench.common.errors import ConfigError, did_you_mean
+from ignite_bench.common.text import show
 from ignite_bench.options.config import OPTIONS
 from ignite_bench.options.kinds import Switch
 from ignite_bench.options.option import Option, find_option

@@ -11,10 +11,9 @@ from ignite_bench.cli.commands import COMMANDS, MANY
 from ignite_bench.cli.examples import GUIDES
 from ignite_bench.options import declarations
 from ignite_bench.options.command_line import as_typed
-from ignite_bench.options.config import OPTIONS
+from ignite_bench.options.config import OPTIONS, RunConfig
 from ignite_bench.options.declarations import GROUPS
 from ignite_bench.options.option import Trait
-from ignite_bench.options.recipes import DEFAULT_RECIPE, RECIPES
 
 WIDTH = 100
 INDENT = " " * 26
@@ -71,8 +70,10 @@ def _entries(names: list[str]) -> list[str]:
 
 
 def explanation_of(name: str) -> str:
-    defaults = RECIPES[DEFAULT_RECIPE].defaults
-    return _docstrings()[name] + (f" Default: the recipe's ({as_typed(defaults[name])})." if name in defaults else "")
+    defaults = RunConfig().recipe_defaults()
+    return _docstrings()[name] + (
+        f" Default: the recipe's ({as_typed(defaults[name])})." if name in defaults and name != "recipe" else ""
+    )
 
 
 @cache

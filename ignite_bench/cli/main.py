@@ -10,9 +10,9 @@ from ignite_bench.cli.arguments import for_fire
 from ignite_bench.cli.commands import COMMANDS
 from ignite_bench.cli.help import help_text
 from ignite_bench.cli.requests import Request
-from ignite_bench.common.console import drop_unwritten, show
 from ignite_bench.common.errors import BenchError, Interrupted, explaining_the_file_limit
 from ignite_bench.common.signals import StopSignals, second_ctrl_c_exits
+from ignite_bench.common.text import drop_unwritten, show
 from ignite_bench.common.version import VERSION
 
 

@@ -3,6 +3,7 @@
 Only those that train or measure import torch, and only when they are executed.
 """
 
+import gc
 import json
 import sys
 from dataclasses import asdict, dataclass
@@ -10,10 +11,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ignite_bench import api
-from ignite_bench.common.console import show, show_answer
 from ignite_bench.common.errors import ConfigError, RunError
 from ignite_bench.common.files import new_result_path
-from ignite_bench.common.text import printable, wrapped
+from ignite_bench.common.text import printable, show, show_answer, wrapped
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.gate import Check
 from ignite_bench.comparison.page import Page
@@ -22,7 +22,6 @@ from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.experiments.tuning import folder as tuning_folder
 from ignite_bench.experiments.tuning.budget import Budget
 from ignite_bench.experiments.tuning.plan import TuningPlan
-from ignite_bench.machine.libraries import import_libraries
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.labels import lacks_its_trace
 from ignite_bench.results.records import Record
@@ -47,7 +46,7 @@ class Run:
 
     def execute(self) -> int:
         import_libraries()
-        from ignite_bench.launch.single import run_and_report
+        from ignite_bench.launch.run import run_and_report
 
         result = run_and_report(self.config, print_summary=True, default_output=new_result_path(RUNS))
         return RunError.exit_code if lacks_its_trace(result) else 0
@@ -91,7 +90,7 @@ class Bench(Run):
 
     def execute(self) -> int:
         import_libraries()
-        from ignite_bench.experiments.sweeps.first_answer import choose_question
+        from ignite_bench.experiments.bench import choose_question
         from ignite_bench.experiments.sweeps.running import run_sweep
 
         question = choose_question(self.config, self.given, RUNS)
@@ -171,3 +170,15 @@ def _answer(shown: Comparison | Page, as_json: bool, check: Check | None = None)
         text = "\n".join([str(shown), *reasons])
     exit_code = check.exit_code if check else 0
     return exit_code if show_answer(text) else exit_code or RunError.exit_code
+
+
+def import_libraries() -> None:
+    """Collecting garbage among torch's objects would add a third to the start and the end of a process."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        try:
+            import ignite.handlers  # noqa: F401
+            import torchvision  # noqa: F401
+        finally:
+            gc.freeze()
+            gc.enable()

@@ -1,5 +1,6 @@
 """Expected failures. Each message gives the cause and then the remedy."""
 
+import importlib
 import re
 import traceback
 from collections.abc import Iterable, Iterator
@@ -87,7 +88,7 @@ def _essentials(message: str) -> str:
     """The first lines, and NCCL's real cause, which stands after "Last error:" at the end."""
     start, _, end = message.partition("Last error:")
     last_error = end.partition("Exception raised from")[0].strip().splitlines()[:2]
-    return "\n".join(start.splitlines()[:3] + [f"Last error: {' '.join(last_error)}"] * bool(last_error))
+    return "\n".join(start.splitlines()[:3] + ([f"Last error: {' '.join(last_error)}"] if last_error else []))
 
 
 class OutOfMemory(RunError):
@@ -133,3 +134,11 @@ def explaining_the_file_limit() -> Iterator[None]:
         if isinstance(error, RunError) or TOO_MANY_FILES not in "".join(traceback.format_exception(error)):
             raise
         raise DeviceError(f"This process cannot open another file. {MORE_FILES}") from error
+
+
+def import_extra(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise DeviceError(f"{purpose} needs {package}. Run: pip install {package}") from error

@@ -1,7 +1,11 @@
-"""Text for a terminal."""
+"""Text for a terminal, and printing that cannot end a run."""
 
+import os
+import sys
 import textwrap
 from collections.abc import Collection
+from contextlib import suppress
+from typing import TextIO
 
 
 def wrapped(text: str, indent: str = "") -> str:
@@ -17,3 +21,32 @@ def printable(text: object) -> str:
 def few(names: Collection[object], most: int = 3) -> str:
     shown = [str(name) for name, _ in zip(names, range(most), strict=False)]
     return ", ".join(shown) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def show(text: str, stream: TextIO | None) -> bool:
+    """False if nobody can read it: the pipe is closed, the terminal gone or the disk full."""
+    if stream is None:
+        return False
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def show_answer(text: str) -> bool:
+    """For a command whose output is all that it leaves, and which therefore fails without it."""
+    if not (is_shown := show(text, sys.stdout)):
+        show("Error: Cannot write to standard output. Check where it leads.", sys.stderr)
+    return is_shown
+
+
+def drop_unwritten(stream: TextIO | None) -> None:
+    """At exit, Python would try once more, print a complaint and change the exit code to 120."""
+    try:
+        if stream:
+            stream.flush()
+    except OSError:
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # type: ignore[union-attr]

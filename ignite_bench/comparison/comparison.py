@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ignite_bench.common import units
-from ignite_bench.common.display import Displayable
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.common.text import printable, wrapped
 from ignite_bench.comparison import tables
@@ -17,7 +16,7 @@ from ignite_bench.comparison.verdict import fastest, unfinished_aside, verdict, 
 from ignite_bench.options.option import parse_option
 from ignite_bench.results.labels import data_name
 from ignite_bench.results.records import Record
-from ignite_bench.results.result import RunResult
+from ignite_bench.results.result import Displayable, RunResult
 
 
 class Comparison(Displayable):
@@ -81,7 +80,8 @@ class Comparison(Displayable):
             for name, form in parts.items()
             if (value := known[0].get(name)) and value != "synthetic" and all(f.get(name) == value for f in known)
         ]
-        shared += ["inference"] * all(facts.get("inference") for facts in known)
+        if all(facts.get("inference") for facts in known):
+            shared.append("inference")
         caveats = tables.shared_caveats(self.rows)
         return printable((", ".join(shared) or "Comparison") + units.bracketed(caveats))
 

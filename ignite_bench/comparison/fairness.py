@@ -7,12 +7,10 @@ from collections.abc import Iterator, Sequence
 from ignite_bench.common import units
 from ignite_bench.common.errors import smaller_batch
 from ignite_bench.comparison.intervals import spread
-from ignite_bench.comparison.pairing import pairs
 from ignite_bench.comparison.scaling import Scaling, shares_cores
-from ignite_bench.comparison.sides import CUT_SHORT, WHOLE_SAMPLES, Side, baseline_of
+from ignite_bench.comparison.sides import CUT_SHORT, WHOLE_SAMPLES, Side, baseline_of, pairs
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
-from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.result import RunResult
 
 NOISY = 0.05  # standard deviation between repeats
@@ -37,15 +35,15 @@ def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[s
     """Each is said once, with the numbers of the rows that it applies to."""
     rows: dict[str, list[int]] = {}
     baseline = baseline_of(sides)
-    has_tf32_side = any(side.settings["precision"] == "tf32" and side.speeds for side in sides)
-    has_plain_side = any(side.speeds and not side.settings["lower_convs"] for side in sides)
+    has_tf32_side = any(side.options.precision == "tf32" and side.speeds for side in sides)
+    has_plain_side = any(side.speeds and not side.options.lower_convs for side in sides)
     for number, side in enumerate(sides, 1):
         found = [*_unfinished(side, sides)]
         if side.speeds:
             found += [*_unlike(side, baseline), *_unsteady(side), *_not_repeats(side)]
             found += _several_hosts(side, sides)
             found += [*_stalls(side), *_unpaired(side, baseline)]
-            found += _emulated(side) + _sharing(side, side in scaling) + _beyond_ideal(scaling.get(side))
+            found += [*_emulated(side), *_unreal_scaling(side, scaling.get(side))]
             found += [] if has_plain_side else _depends_on_lowering(side, baseline)
             found += [] if has_tf32_side else _flatters_amp(side, baseline)
         for run in side.runs:
@@ -84,7 +82,7 @@ def _memory_remedy(side: Side, sides: Sequence[Side]) -> str:
     names = [name for name in options_with(Trait.WORK) if name != "batch_size"] + ["precision", "ranks"]
     alike = [other for other in sides if all(other.settings[name] == side.settings[name] for name in names)]
     failed = [
-        int(each.settings["batch_size"] or 0) for each in alike if any(r.status == "out_of_memory" for r in each.runs)
+        int(each.options.batch_size or 0) for each in alike if any(r.status == "out_of_memory" for r in each.runs)
     ]
     total = min(failed) * side.typical.world_size if "global_batch_size" in (side.typical.given_options or {}) else None
     return smaller_batch(min(failed), total)
@@ -106,30 +104,28 @@ def other_work(side: Side, baseline: Side) -> list[str]:
     if side.unit != baseline.unit and {side.unit, baseline.unit} != WHOLE_SAMPLES:
         return [*unlike, f"{side.unit} against {baseline.unit}"]
     sizes = list(filter(None, map(_units_per_sample, (side, baseline))))
-    return unlike + [f"another number of {side.unit} in a sample"] * (
-        len(sizes) > 1 and max(sizes) > OTHER_SAMPLE_SIZE * min(sizes)
-    )
+    if len(sizes) > 1 and max(sizes) > OTHER_SAMPLE_SIZE * min(sizes):
+        unlike.append(f"another number of {side.unit} in a sample")
+    return unlike
 
 
 def _units_per_sample(side: Side) -> float | None:
-    """A workload's fingerprint does not cover its samples' lengths."""
-    samples = sum(len(run.step_seconds) for run in side.timed) * (side.settings["global_batch_size"] or 0)
-    is_known = samples and side.typical.config.get("workload")
+    """Where no option gives a sample's size. A workload's fingerprint does not cover it."""
+    samples = sum(len(run.step_seconds) for run in side.timed) * (side.options.global_batch_size or 0)
+    is_known = samples and not side.options.image_size
     return sum(epoch["samples"] for run in side.timed for epoch in run.epochs) / samples if is_known else None
 
 
 def _unlike(side: Side, baseline: Side) -> Iterator[str]:
     if side is baseline or not baseline.speeds:
         return
-    if side.settings.get("own_engine") or baseline.settings.get("own_engine"):
+    if side.options.own_engine or baseline.options.own_engine:
         yield "A result from your own Engine or loop records no data or settings. Check that the work is the same."
     differs = [name for name, value in side.settings.items() if value != baseline.settings.get(name)]
     known = [name for name in differs if None not in (side.settings[name], baseline.settings.get(name))]
     if unlike := other_work(side, baseline):
         yield f"Not the same work as the baseline, so not a fair speed-up: {', '.join(unlike)}."
-    if lengths := [
-        name for name in options_with(Trait.LENGTH) if name in differs and not baseline.settings.get("own_engine")
-    ]:
+    if lengths := [name for name in options_with(Trait.LENGTH) if name in differs and not baseline.options.own_engine]:
         yield f"Another length than the baseline ({', '.join(lengths)}), so epoch time or accuracy may not compare."
     if "model_fingerprint" in known and not unlike:
         yield "Its callable builds another model than the baseline's, or other libraries describe it otherwise."
@@ -137,48 +133,45 @@ def _unlike(side: Side, baseline: Side) -> Iterator[str]:
         yield "--phases differs from the baseline, and it costs a little time."
 
 
-def _several_hosts(side: Side, sides: Sequence[Side]) -> list[str]:
+def _several_hosts(side: Side, sides: Sequence[Side]) -> Iterator[str]:
     if len({host for each in sides for host in each.hosts}) < 2:
-        return []
+        return
     like = (each for each in sides if each is not side and each.argument == side.argument and each.hosts != side.hosts)
     if any((each.settings, each.machine, each.tags) == (side.settings, side.machine, side.tags) for each in like):
-        return ["These runs of one setting split by host, so they are not pooled. --by host says what differs."]
-    return ["Runs from several hosts are taken as repeats. --by host judges each host."] * (len(side.hosts) > 1)
+        yield "These runs of one setting split by host, so they are not pooled. --by host says what differs."
+    elif len(side.hosts) > 1:
+        yield "Runs from several hosts are taken as repeats. --by host judges each host."
 
 
-def _emulated(side: Side) -> list[str]:
-    return ["The precision is emulated: its accuracy is real, but its speed says nothing about AMP."] * side.is_emulated
+def _emulated(side: Side) -> Iterator[str]:
+    if side.is_emulated:
+        yield "The precision is emulated: its accuracy is real, but its speed says nothing about AMP."
 
 
-def _sharing(side: Side, scales: bool) -> list[str]:
-    text = "The ranks share one machine's cores, so efficiency shows the cost of splitting them, not of more devices."
-    return [text] * (scales and shares_cores(side))
+def _unreal_scaling(side: Side, scaling: Scaling | None) -> Iterator[str]:
+    if scaling and shares_cores(side):
+        yield (
+            "The ranks share one machine's cores, so efficiency shows the cost of splitting them, not of more devices."
+        )
+    if scaling and scaling.efficiency.value > IMPLAUSIBLE_EFFICIENCY:
+        yield (
+            "The efficiency is well over 100%, so something held back the run on fewer ranks, such as other work on "
+            "its cores. Run that one with --diagnose."
+        )
 
 
-def _beyond_ideal(scaling: Scaling | None) -> list[str]:
-    text = (
-        "The efficiency is well over 100%, so something held back the run on fewer ranks, such as other work on its "
-        "cores. Run that one with --diagnose."
-    )
-    return [text] * (scaling is not None and scaling.efficiency.value > IMPLAUSIBLE_EFFICIENCY)
+def _depends_on_lowering(side: Side, baseline: Side) -> Iterator[str]:
+    if side.options.precision != baseline.options.precision and not (side.is_emulated or baseline.is_emulated):
+        yield (
+            "Our lowered convolutions help the precisions unequally, so a plain loop would gain another amount. "
+            "Add --stock to measure that, or give your loop the same with ignite_bench.optimize(model)."
+        )
 
 
-def _depends_on_lowering(side: Side, baseline: Side) -> list[str]:
-    text = (
-        "Our lowered convolutions help the precisions unequally, so a plain loop would gain another amount. "
-        "Add --stock to measure that, or give your loop the same with ignite_bench.optimize(model)."
-    )
-    differs = side.settings["precision"] != baseline.settings["precision"]
-    return [text] * (differs and not (side.is_emulated or baseline.is_emulated))
-
-
-def _flatters_amp(side: Side, baseline: Side) -> list[str]:
-    precisions = [PRECISIONS.get(each.settings["precision"]) for each in (side, baseline)]
-    if not all(precisions) or sum(bool(spec and spec.half_type) for spec in precisions) != 1:
-        return []
-    full = baseline if precisions[0] and precisions[0].half_type else side
-    text = "AMP is set against fp32 alone, on a GPU with TF32, which flatters AMP. Add --precision tf32 as a side."
-    return [text] * full.has_tf32
+def _flatters_amp(side: Side, baseline: Side) -> Iterator[str]:
+    by_kind = {each.is_half: each for each in (side, baseline)}
+    if by_kind.keys() == {True, False} and by_kind[False].has_tf32:
+        yield "AMP is set against fp32 alone, on a GPU with TF32, which flatters AMP. Add --precision tf32 as a side."
 
 
 def _stalls(side: Side) -> Iterator[str]:
@@ -238,5 +231,5 @@ def _not_repeats(side: Side) -> Iterator[str]:
     processes = [run.process_id for run in side.timed if run.process_id]
     if len(set(processes)) < len(processes):
         yield "Some repeats ran in one process, so the interval may be too narrow. `sweep` starts a fresh one for each."
-    if len(side.timed) > 1 and side.settings.get("own_engine") and not (side.settings["model"] or side.tags):
+    if len(side.timed) > 1 and side.options.own_engine and not (side.settings["model"] or side.tags):
         yield "Results from unnamed Engines or loops are taken as repeats. If they are not, name each with tags=."

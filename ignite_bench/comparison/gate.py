@@ -8,8 +8,8 @@ from itertools import product
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.comparison.fairness import other_work
 from ignite_bench.comparison.intervals import MOST_REPEATS, Ratio
-from ignite_bench.comparison.pairing import speed_ratio
 from ignite_bench.comparison.rows import Row, accuracy_change, memory_ratio
+from ignite_bench.comparison.sides import speed_ratio
 from ignite_bench.comparison.verdict import caveats
 from ignite_bench.options.config import options_with
 from ignite_bench.options.kinds import Number
@@ -71,7 +71,7 @@ def _refusal(base: Row | None, new: Row) -> Finding | None:
     if not any(run.status == "completed" for run in base.side.timed):
         return UNDECIDED, f"{base.label} did not complete, so there is nothing to compare with. Run it again."
     unlike = other_work(new.side, base.side)
-    if not unlike and new.side.settings["global_batch_size"] != base.side.settings["global_batch_size"]:
+    if not unlike and new.side.options.global_batch_size != base.side.options.global_batch_size:
         unlike = ["another global batch"]
     if unlike:
         return UNDECIDED, f"{new.label} does other work than {base.label}: {', '.join(unlike)}. Give both the same."
@@ -99,7 +99,7 @@ def _speed(base: Row, new: Row, percent: float) -> Finding:
 def _memory(base: Row, new: Row, percent: float) -> Finding:
     if unreal := _not_this_machines(base, new):
         return unreal
-    kinds = {row.side.settings["device"] == "cpu" for row in (base, new)}
+    kinds = {row.side.options.device == "cpu" for row in (base, new)}
     if (found := memory_ratio(new.side, base.side)) is None or len(kinds) > 1:
         return (
             UNDECIDED,
@@ -137,7 +137,7 @@ def _accuracy(base: Row, new: Row, points: float) -> Finding:
         return UNDECIDED, f"{new.label} or {base.label} has no test accuracy. Run both with --evaluate end."
     if any(new.side.settings[name] != base.side.settings[name] for name in options_with(Trait.LENGTH)):
         return UNDECIDED, f"{new.label} trains for another length than {base.label}. Give both the same."
-    learned = [{run.config.get("seed"): run.step_losses for run in row.side.timed} for row in (new, base)]
+    learned = [{run.options.seed: run.step_losses for run in row.side.timed} for row in (new, base)]
     if learned[0] == learned[1] and all(learned[0].values()) and new.side.accuracies == base.side.accuracies:
         return PASSED, f"{new.label} has every loss and the accuracy of {base.label}, so it learns exactly the same."
     change, worse = change.times(100), f"over {points:g} points less accurate"

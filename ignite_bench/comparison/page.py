@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ignite_bench.common.display import Displayable
 from ignite_bench.common.text import printable, wrapped
 from ignite_bench.comparison.tables import Table, aligned
 from ignite_bench.results.records import Record
+from ignite_bench.results.result import Displayable
 
 
 class Point(NamedTuple):

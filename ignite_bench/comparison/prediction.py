@@ -17,7 +17,7 @@ from ignite_bench.options.config import OPTIONS, options_with
 from ignite_bench.options.kinds import Integer, Number, Text
 from ignite_bench.options.option import Option, Trait, find_option, parse_option
 from ignite_bench.options.precisions import PRECISIONS
-from ignite_bench.results.labels import caveats_of, hardware_words, subject_of, unit_of
+from ignite_bench.results.labels import caveats_of, hardware_words, unit_of
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 
@@ -46,8 +46,8 @@ def predict_scaling(runs: Sequence[RunResult], options: Mapping[str, Any]) -> Pa
     asked = {name: parse_option(name, find_option(name, PREDICT_OPTIONS), value) for name, value in given.items()}
     runs = _like_runs(runs)
     sync = asked.get("sync") or _sync_of(runs)
-    several = [run for run in runs if run.world_size > 1 and run.config["sync"] == sync]
-    kind = "cpu" if runs[0].config["device"] == "cpu" else "cuda"
+    several = [run for run in runs if run.world_size > 1 and run.options.sync == sync]
+    kind = "cpu" if runs[0].options.device == "cpu" else "cuda"
     per_node = max((run.world_size // len({rank["host"] for rank in run.ranks}) for run in several), default=None)
     per_node = asked.get("ranks_per_node") or per_node or (8 if kind == "cuda" else 1)
     forecast = _Forecast(runs, several, kind, sync, per_node, asked.get("link_gbps", DEFAULT_LINK_GBPS))
@@ -77,7 +77,7 @@ class _Forecast:
             buckets=buckets,
             jitter_seconds=statistics.median(_jitter(run) for run in alone or self.runs),
             ranks_per_node=self.per_node,
-            copy_seconds=sent / CPU_COPY_BYTES_PER_SECOND * (self.kind == "cpu"),
+            copy_seconds=sent / CPU_COPY_BYTES_PER_SECOND if self.kind == "cpu" else 0,
         )
         self.likely, self.harsh, self.gentle = CONDITIONS[self.kind]
         if self.several:
@@ -90,8 +90,8 @@ class _Forecast:
                 f"predict needs to know when each gradient is ready. Add the result of:\n  {command} --diagnose"
             )
         if self.sync in ("allreduce", "fp16"):
-            is_halved = self.sync == "fp16" and not PRECISIONS[self.runs[0].config["precision"]].casts_model
-            buckets = buckets_of(gradients["bytes"], gradients["ready"], self.runs[-1].config.get("bucket_mb"))
+            is_halved = self.sync == "fp16" and not PRECISIONS[self.runs[0].options.precision].casts_model
+            buckets = buckets_of(gradients["bytes"], gradients["ready"], self.runs[-1].options.bucket_mb)
             return [Bucket(bucket.size_bytes / (2 if is_halved else 1), bucket.ready) for bucket in buckets]
         if not (sent := [run.summary["sync_bytes_per_step"] for run in self.several]):
             raise ConfigError(
@@ -141,7 +141,7 @@ class _Forecast:
         points = list(map(_point, records))
         doubts = (text for side in group(self.runs, "", 0, is_folder=False) for text in doubts_about_rate(side))
         table = table_of(header, list(map(_cells, records)), ["figure"])
-        work = f"{subject_of(first)}, {first.config['precision']}, batch {first.config['batch_size']} a rank"
+        work = f"{first.options.subject}, {first.options.precision}, batch {first.options.batch_size} a rank"
         return Page(
             heading=f"Predicted scaling of {work}, {hardware_words(first.environment)}"
             + units.bracketed(caveats_of(first)),
@@ -167,14 +167,18 @@ class _Forecast:
     def _assumptions(self) -> list[str]:
         model, likely = self.model, self.likely
         sent = units.memory(sum(bucket.size_bytes for bucket in model.buckets))
-        waiting = "the run with the most ranks" if self.several else "the spread of one rank's steps"
-        inner = f", and {likely.inner_bytes_per_second / 1e9:g} GB/s between a node's ranks" * (self.per_node > 1)
+        waiting = (
+            "the run with the most ranks"
+            if self.several
+            else "the spread of one rank's steps. A result on several ranks would show it better"
+        )
+        inner = (
+            f", and {likely.inner_bytes_per_second / 1e9:g} GB/s between a node's ranks" if self.per_node > 1 else ""
+        )
         return [
             f"Measured: a step takes {units.duration(model.alone_seconds)} on one rank, and {self.sync} sends "
             f"{sent} in {units.count(len(model.buckets), 'bucket')}. "
-            f"The wait for the slowest rank is estimated from {waiting}."
-            + " A result on several ranks would show it better."
-            * (not self.several),
+            f"The wait for the slowest rank is estimated from {waiting}.",
             f"Assumed: {units.count(self.per_node, 'rank')} a node, {likely.link_share:.0%} of {self.link_gbps:g} Gb/s "
             f"between nodes{inner}; switches and storage that keep up; and for every rank the same batch, cores and "
             "device as measured.",
@@ -200,7 +204,7 @@ def _cells(record: Record) -> list[object]:
         units.bare_rate(record["samples_per_second"]),
         low and f"{units.bare_rate(low)} to {units.bare_rate(high)}",
         f"{record['efficiency']:.0%}",
-        _gbps(link) if link else "none suffices" * (record["nodes"] > 1),
+        _gbps(link) if link else ("none suffices" if record["nodes"] > 1 else ""),
     ]
 
 
@@ -223,7 +227,7 @@ def _like_runs(runs: Sequence[RunResult]) -> list[RunResult]:
     )
     if not done:
         raise ConfigError("predict needs a run that completed, and none did. Give the result of a run with --diagnose.")
-    if any(run.config.get("own_engine") or run.config.get("inference") for run in done):
+    if any(run.options.own_engine or run.options.inference for run in done):
         raise ConfigError("predict needs a training run of ours with --diagnose. For your own model, use --workload.")
     first = settings_of(done[0]) | {"hardware": machine_of(done[0])["hardware"]}
     for run in done:
@@ -234,9 +238,9 @@ def _like_runs(runs: Sequence[RunResult]) -> list[RunResult]:
 
 
 def _sync_of(runs: Sequence[RunResult]) -> str:
-    if len(names := {run.config["sync"] for run in runs if run.world_size > 1}) > 1:
+    if len(names := {str(run.options.sync) for run in runs if run.world_size > 1}) > 1:
         raise ConfigError(f"The results use {' and '.join(sorted(names))}. Choose one with --sync.")
-    return str(max(names, default="allreduce"))
+    return max(names, default="allreduce")
 
 
 def _rate(runs: Sequence[RunResult], ranks: int) -> float:

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ignite_bench.comparison.differences import labels
+from ignite_bench.common.text import few
 from ignite_bench.comparison.intervals import Estimate, Ratio, difference, geometric_mean, mean
-from ignite_bench.comparison.pairing import speed_ratio
 from ignite_bench.comparison.scaling import Scaling, find_scaling
-from ignite_bench.comparison.sides import Side, baseline_of, repeat_command
-from ignite_bench.results.labels import subject_of
+from ignite_bench.comparison.sides import Side, baseline_of, repeat_command, speed_ratio
+from ignite_bench.options.command_line import as_typed
 from ignite_bench.results.records import Record
 
 SAME_WITHIN = 0.05
+# Most of the other options follow from these.
+TELLING = ("model", "precision", "stock", "recipe", "dataset", "ranks", "batch_size", "hardware", "torch", "driver")
+ALWAYS_NAMED = ("model", "precision", "hardware")
+TAG = "tag "  # before its key, which may be the name of an option
+SELF_EXPLAINING = (*ALWAYS_NAMED, "workload", "recipe", "dataset", "source")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +43,8 @@ class Row:
         side = self.side
         return {
             "setting": self.label,
-            "model": subject_of(side.typical),
-            **{name: side.typical.config.get(name) for name in ("precision", "dataset_path", "batch_size")},
+            "model": side.options.subject,
+            **{name: getattr(side.options, name) for name in ("precision", "dataset_path", "batch_size")},
             "ranks": side.typical.world_size,
             "hardware": side.machine["hardware"],
             "runs": len(side.timed),
@@ -60,7 +64,7 @@ class Row:
             "took_turns": any(run.turns for run in side.timed),
             **_with_ends("peak_memory_ratio", self.memory_ratio),
             "unit": side.unit,
-            "tags": side.typical.config.get("tags"),
+            "tags": side.options.tags,
             **{f"latency_{name}_seconds": side.latency(name) for name in ("p50", "p99")},
             **{name: side.cost(name) for name in ("cost_per_million_samples", "cost_to_accuracy")},
         }
@@ -129,3 +133,36 @@ def decimals_for(speed_up: Estimate) -> str:
 def _with_ends(name: str, estimate: Estimate | None) -> Record:
     values = (estimate.value, estimate.low, estimate.high) if estimate else (None, None, None)
     return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+
+
+def differing(records: Sequence[Record]) -> list[str]:
+    names = dict.fromkeys(name for record in records for name in record)
+    return [name for name in names if len({record.get(name) for record in records}) > 1]
+
+
+def labels(sides: Sequence[Side]) -> list[str]:
+    swept = [side.swept for side in sides]
+    tags = [{TAG + key: value for key, value in side.tags.items()} for side in sides]
+    facts = [s.settings | s.machine | s.swept | own | {"source": s.source} for s, own in zip(sides, tags, strict=True)]
+    for fact, side in zip(facts, sides, strict=True):
+        fact["host"] = few(side.hosts, 2) or None  # last, so that it is named only where nothing else tells
+    chosen = differing(tags) + (differing(swept) if all(side.typical.sweep for side in sides) else [])
+    known = [fact for fact, side in zip(facts, sides, strict=True) if side.typical.environment]
+    varied = differing(known)
+    for name in dict.fromkeys([*(name for name in TELLING if name in varied), *varied]):
+        is_named = name in chosen or (name == "model" and "workload" in chosen)
+        if not is_named and (name in ALWAYS_NAMED or _kinds(known, [*chosen, name]) > _kinds(known, chosen)):
+            chosen.append(name)
+    chosen = chosen or list(tags[0]) or ["model", "precision"]
+    named = [", ".join(_words(name, fact.get(name)) for name in chosen) for fact in facts]
+    if len(set(named)) == len(named):
+        return named
+    return [f"{label} (row {number})" for number, label in enumerate(named, 1)]
+
+
+def _kinds(facts: Sequence[Record], names: Sequence[str]) -> int:
+    return len({tuple(fact.get(name) for name in names) for fact in facts})
+
+
+def _words(name: str, value: object) -> str:
+    return str(value or "unnamed") if name in SELF_EXPLAINING else f"{name.removeprefix(TAG)}={as_typed(value)}"

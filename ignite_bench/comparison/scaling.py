@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from ignite_bench.comparison.intervals import Estimate
-from ignite_bench.comparison.pairing import speed_ratio
-from ignite_bench.comparison.sides import Side
+from ignite_bench.comparison.sides import Side, speed_ratio
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
 
@@ -24,7 +23,7 @@ class Scaling:
 
 def find_scaling(sides: Sequence[Side]) -> dict[Side, Scaling]:
     families: dict[object, list[Side]] = {}
-    timed = [side for side in sides if side.speeds and side.settings["global_batch_size"]]
+    timed = [side for side in sides if side.speeds and side.options.global_batch_size]
     for side, kind in product(timed, BATCHES):
         families.setdefault(_family(side, kind), []).append(side)
     found: dict[Side, Scaling] = {}
@@ -45,11 +44,11 @@ def ranks(side: Side) -> int:
 def shares_cores(side: Side) -> bool:
     """CPU ranks on one host, which divide what a single rank would have had to itself."""
     per_host = Counter(rank["host"] for rank in side.typical.ranks)
-    return side.settings["device"] == "cpu" and max(per_host.values(), default=1) > 1
+    return side.options.device == "cpu" and max(per_host.values(), default=1) > 1
 
 
 def _family(side: Side, kind: str) -> object:
-    settings = side.settings | {"sync": side.settings["sync"] or "allreduce"}
+    settings = side.settings | {"sync": side.options.sync or "allreduce"}
     same = frozenset(
         (name, value) for name, value in settings.items() if name not in FOLLOW_THE_RANKS | {BATCHES[kind]}
     )

@@ -1,4 +1,4 @@
-"""A side of a comparison: the repeats of one setting on one kind of machine."""
+"""A side of a comparison: the repeats of one setting on one kind of machine. Also the ratio of two sides' speeds."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -8,11 +8,13 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from ignite_bench.common.text import printable
+from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL, Ratio
 from ignite_bench.comparison.outliers import judge
 from ignite_bench.options.callables import FROM_PYTHON
 from ignite_bench.options.command_line import as_typed, command_line
-from ignite_bench.options.config import OPTIONS, UNSET, options_with, without
+from ignite_bench.options.config import OPTIONS, UNSET, StoredOptions, options_with, without
 from ignite_bench.options.option import Trait
+from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.labels import caveats_of, hardware_words, host_of, unit_of
 from ignite_bench.results.records import LARGEST, Device, Record
 from ignite_bench.results.result import RunResult
@@ -53,6 +55,10 @@ class Side:
         return settings_of(self.typical)
 
     @property
+    def options(self) -> StoredOptions:
+        return self.typical.options
+
+    @property
     def unit(self) -> str:
         return unit_of(self.typical)
 
@@ -80,6 +86,11 @@ class Side:
     @property
     def is_emulated(self) -> bool:
         return self.typical.emulated
+
+    @property
+    def is_half(self) -> bool | None:
+        """None for a precision that a user has named freely."""
+        return None if (spec := PRECISIONS.get(self.options.precision)) is None else spec.half_type is not None
 
     @property
     def device(self) -> Device:
@@ -147,15 +158,15 @@ class Side:
         by_seed: dict[object, list[float]] = {}
         for run in self.timed:
             if (accuracy := run.metrics.get("test", {}).get("accuracy")) is not None:
-                by_seed.setdefault(run.config.get("seed"), []).append(accuracy)
+                by_seed.setdefault(run.options.seed, []).append(accuracy)
         return {seed: fmean(values) for seed, values in by_seed.items()}
 
 
 def settings_of(run: RunResult) -> Record:
     """Every option of this release is in it, so that results of an earlier one still match."""
     options = UNSET | _BEFORE_THEY_EXISTED | {name: _hashable(value) for name, value in run.config.items()}
-    settings = without(Trait.FREE_BY_REPEAT | Trait.OUTPUT, options)
-    settings["model"] = settings.pop("workload") or settings["model"]
+    settings = without(Trait.FREE_BY_REPEAT | Trait.OUTPUT | Trait.SUBJECT, options)
+    settings = {"model": _hashable(run.options.subject)} | settings
     if str(settings["model"]).startswith(FROM_PYTHON):  # many functions have the same name
         settings |= {"parameters": run.parameters, "model_fingerprint": run.model_fingerprint}
     return settings | {"ranks": run.world_size, "hosts": _hosts(run), "data": run.dataset.get("fingerprint")}
@@ -180,12 +191,12 @@ def baseline_of(sides: Sequence[Side]) -> Side:
 
 def repeat_command(run: RunResult, with_seed: bool = True) -> str | None:
     """As it was typed, less what only reports. A result that does not store that gets every resolved option."""
-    if run.config.get("own_engine"):
+    if run.options.own_engine:
         return None
     options = _BEFORE_THEY_EXISTED | run.config if run.given_options is None else run.given_options
     kept = {name: value for name, value in options.items() if name in OPTIONS and value is not UNSET[name]}
-    if run.ranks and not run.config.get("nproc_per_node"):  # torchrun or srun started them
-        kept |= {"backend": run.config.get("backend"), "nproc_per_node": run.world_size // _hosts(run)}
+    if run.ranks and not run.options.nproc_per_node:  # torchrun or srun started them
+        kept |= {"backend": run.options.backend, "nproc_per_node": run.world_size // _hosts(run)}
         kept |= {"nnodes": _hosts(run)} if _hosts(run) > 1 else {}
     line = command_line(
         {name: value for name, value in without(Trait.OUTPUT, kept).items() if with_seed or name != "seed"}
@@ -250,3 +261,25 @@ def _as_text(value: object) -> str | None:
     if isinstance(value, dict):
         return ", ".join(str(name) for name, is_on in value.items() if is_on) or "off"
     return None if value is None else as_typed(value)
+
+
+def speed_ratio(side: Side, other: Side) -> Ratio:
+    sweeps = [run.sweep for run in (*side.timed, *other.timed) if run.sweep]
+    level = SEQUENTIAL_LEVEL if any(sweep.get("sequential") for sweep in sweeps) else LEVEL
+    if found := pairs(side, other):
+        return Ratio([speed for speed, _ in found], [speed for _, speed in found], True, level)
+    return Ratio(side.speeds, other.speeds, False, level)
+
+
+def pairs(side: Side, other: Side) -> list[tuple[float, float]]:
+    """The speeds of the runs that took turns with each other. Empty unless those are most, and give an interval."""
+    own, others = _by_turns(side), _by_turns(other)
+    found = [(speed, others[identity]) for identity, speed in own.items() if identity in others]
+    fewest = min(len(side.timed), len(other.timed))
+    return found if len(found) >= max(min(2, fewest), fewest / 2) else []
+
+
+def _by_turns(side: Side) -> dict[str, float]:
+    """A resumed run took turns for only a part of its time."""
+    runs = zip(side.timed, side.speeds, strict=True)
+    return {run.turns["id"]: speed for run, speed in runs if run.turns and not run.restarts}

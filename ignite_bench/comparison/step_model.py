@@ -90,4 +90,4 @@ def buckets_of(sizes: Sequence[int], ready: Sequence[float], megabytes: int | No
         if filled >= ((megabytes or BUCKET_MB) * 2**20 if buckets or megabytes else FIRST_BUCKET_BYTES):
             buckets.append(Bucket(filled, share))
             filled = 0
-    return buckets + [Bucket(filled, ready[-1])] * bool(filled)
+    return [*buckets, Bucket(filled, ready[-1])] if filled else buckets

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from ignite_bench.common import units
 from ignite_bench.common.text import printable
-from ignite_bench.comparison.differences import differing
-from ignite_bench.comparison.rows import Row, decimals_for, outcome_of, same_within
+from ignite_bench.comparison.rows import Row, decimals_for, differing, outcome_of, same_within
 from ignite_bench.comparison.sides import WHOLE_SAMPLES
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.results.records import Record
@@ -84,7 +83,7 @@ def _speed_up(row: Row) -> str | None:
 
 
 def _time_to_accuracy(row: Row) -> str | None:
-    if not row.side.settings["target_accuracy"] or not row.speed:
+    if not row.side.options.target_accuracy or not row.speed:
         return None
     if (seconds := row.side.seconds_to_accuracy) is not None:
         return units.duration(seconds)
@@ -93,10 +92,8 @@ def _time_to_accuracy(row: Row) -> str | None:
 
 
 def _notes(row: Row, shared: Sequence[str], names_unit: bool) -> str:
-    notes = [row.side.unit] * names_unit + [
-        *row.side.mishaps,
-        *(caveat for caveat in row.side.caveats if caveat not in shared),
-    ]
+    notes = [row.side.unit] if names_unit else []
+    notes += [*row.side.mishaps, *(caveat for caveat in row.side.caveats if caveat not in shared)]
     if row.speed_up and not row.speed_up.excludes(1):
         notes.append(same_within(row.speed_up) if outcome_of(row.speed_up) == "same" else outcome_of(row.speed_up))
     return ", ".join(notes)

@@ -1,14 +1,21 @@
 """The answer in a few sentences."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 from ignite_bench.common import units
-from ignite_bench.comparison.amp_gain import explain_little_gain
-from ignite_bench.comparison.cost import cheapest
-from ignite_bench.comparison.intervals import MOST_REPEATS, Ratio
-from ignite_bench.comparison.pairing import speed_ratio
+from ignite_bench.comparison.intervals import MOST_REPEATS, Estimate, Ratio, ratio
 from ignite_bench.comparison.rows import SAME_WITHIN, Row, decimals_for, outcome_of, same_within
+from ignite_bench.comparison.sides import Side, speed_ratio
+from ignite_bench.options.config import options_with
+from ignite_bench.options.option import Trait
+from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.results.result import RunResult
+
+PER_MILLION = "cost_per_million_samples"
+LITTLE_GAIN = 1.2
+MOST_SENTENCES = 3
 
 
 def fastest(rows: Sequence[Row]) -> Row | None:
@@ -40,7 +47,7 @@ def verdict(rows: Sequence[Row]) -> list[str]:
     if not baseline.speed:
         return [f"{baseline.label} has no valid speed ({', '.join(baseline.side.mishaps)}), so there is no speed-up."]
     if len(rows) == 1:
-        verb = "runs" if baseline.side.settings["inference"] else "trains"
+        verb = "runs" if baseline.side.options.inference else "trains"
         sentences = [
             f"{baseline.label} {verb} at {units.rate(baseline.speed.value, baseline.side.unit)}{caveats(baseline)}."
         ]
@@ -86,3 +93,72 @@ def _what_would_tell(found: Ratio) -> str:
 def caveats(*rows: Row) -> str:
     words = dict.fromkeys(word for row in rows for word in (*row.side.caveats, *row.side.mishaps))
     return units.bracketed(words)
+
+
+def cheapest(rows: Sequence[Row]) -> list[str]:
+    """Sentences for the verdict. With one price for all, the fastest is the cheapest, which needs no saying."""
+    priced = [row for row in rows if row.side.cost(PER_MILLION) and row.side.is_dependable and not row.side.is_emulated]
+    if len({run.options.price for row in priced for run in row.side.timed}) < 2 or len(priced) < 2:
+        return []
+    if len({row.side.unit for row in priced}) > 1:
+        return []
+    ranked = sorted(priced, key=lambda row: row.side.cost(PER_MILLION) or 0)
+    order = ", ".join(f"row {row.number} ({units.money(row.side.cost(PER_MILLION) or 0)})" for row in ranked[:10])
+    best, shares = ranked[0], [(row, _share_of_cost(ranked[0], row)) for row in ranked[1:]]
+    rival, share = next((pair for pair in shares if not pair[1].excludes(1)), shares[0])
+    stated = f"{best.label} costs {share.format('.0%')} of what {rival.label} does"
+    answer = f"The cheapest: {stated}." if share.excludes(1) else f"Cannot tell which is cheapest: {stated}."
+    return [f"By cost per million {best.side.unit}: {order}.", answer]
+
+
+def _share_of_cost(row: Row, other: Row) -> Estimate:
+    prices = [[run.options.price or 0 for run in each.side.timed] for each in (row, other)]
+    if any(len(set(own)) > 1 for own in prices):
+        return ratio(row.side.summaries(PER_MILLION), other.side.summaries(PER_MILLION))
+    return speed_ratio(other.side, row.side).estimate.times(prices[0][0] / prices[1][0])
+
+
+def explain_little_gain(rows: Sequence[Row]) -> list[str]:
+    """For each half-precision row that a full-precision one with the same other settings nearly matches."""
+    halves, fulls = ([row for row in rows if row.speed and row.side.is_half is half] for half in (True, False))
+    sentences = []
+    for half, full in product(halves, fulls):
+        if not _differ_only_in_precision(half.side, full.side):
+            continue
+        gain = speed_ratio(half.side, full.side).estimate
+        if gain.value >= LITTLE_GAIN:
+            continue
+        size = "only a small" if gain.value > 1 and gain.excludes(1) else "little or no"
+        start = f"{half.label} shows {size} gain over {full.label}"
+        if causes := list(_causes(half.side, full.side)):
+            sentences.append(f"{start}, and the results point to this: {'; '.join(causes)}.")
+        elif gain.high is not None and gain.high < LITTLE_GAIN:  # otherwise noise may be all there is to explain
+            sentences.append(f"{start}, and the results do not show why. Run it with --diagnose.")
+    return sentences[:MOST_SENTENCES]
+
+
+def _causes(half: Side, full: Side) -> Iterator[str]:
+    half_type = PRECISIONS[half.options.precision].half_type
+    in_hardware = half.device.get("half_types")
+    if in_hardware is not None and half_type not in in_hardware:
+        yield f"the device has no {half_type} hardware"
+    elif half.is_emulated:
+        yield f"{half_type} was emulated, not computed in hardware"
+    limits = [_limit(run) for run in half.timed]
+    if 2 * limits.count("launches") > len(limits):
+        yield "the GPU waited for the host to launch its kernels (try --cuda_graph or a larger batch on both sides)"
+    if 2 * limits.count("input") > len(limits):
+        yield "the device waited for input (try more --num_workers)"
+    if full.options.precision == "tf32":
+        yield "TF32 already uses the tensor cores"
+
+
+def _limit(run: RunResult) -> object:
+    is_input_bound = run.diagnosis and run.diagnosis["verdict"] == "input-bound"
+    return "input" if is_input_bound else run.summary.get("limited_by")
+
+
+def _differ_only_in_precision(one: Side, other: Side) -> bool:
+    names = (one.settings.keys() | other.settings.keys()) - {"precision", *options_with(Trait.FOLLOWS_PRECISION)}
+    same_settings = all(one.settings.get(name) == other.settings.get(name) for name in names)
+    return same_settings and one.machine["hardware"] == other.machine["hardware"]

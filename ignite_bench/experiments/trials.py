@@ -36,8 +36,7 @@ def run_trial(trial: Trial, **control: Any) -> RunResult:
 
     `control` has the fields of launch.control.Control.
     """
-    from ignite_bench.launch.control import Control
-    from ignite_bench.launch.placement import ONE_CHILD, place
+    from ignite_bench.launch.placement import ONE_CHILD, Control, place
     from ignite_bench.launch.run import launch_run
 
     config, placement = place(replace(trial.config, quiet=True))

@@ -15,19 +15,20 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ignite_bench.experiments.trials import Trial, run_trial
 from ignite_bench.launch.placement import uses_a_gpu
-from ignite_bench.machine.cgroups import available_memory
 from ignite_bench.machine.devices import takes_only_one_process
+from ignite_bench.machine.resources import available_memory
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.records import TurnTaking
 from ignite_bench.results.result import RunResult
 from ignite_bench.runner.turns import BEFORE_WARM_UP, Turns
 
+T = TypeVar("T")
 LEAST_BYTES_PER_RANK = 2**30
 RESERVE_BYTES = 2**29
 TOO_LARGE = "they do not fit in memory together"
@@ -127,3 +128,23 @@ def take_turns(
     if is_short_of_memory.is_set() and any(side.result.exception() for side in sides):
         raise DoNotFit
     return [side.result.result() for side in sides]
+
+
+def run_group(
+    trials: Sequence[Trial],
+    alone: Callable[[int], T],
+    starting: Callable[[], object] = lambda: None,
+    giving_up: Callable[[str], object] = lambda cause: None,
+    deadline: float = math.inf,
+) -> list[RunResult | T]:
+    """In turns where that is possible. `alone` runs the trial of that number by itself."""
+    if not (obstacle := obstacle_to_turns(trials)):
+        starting()
+        try:
+            results = take_turns(trials, deadline)
+        except DoNotFit:
+            obstacle = TOO_LARGE
+        else:  # one may have run out of memory for the others' sake
+            return [alone(number) if each.status == "out_of_memory" else each for number, each in enumerate(results)]
+    giving_up(obstacle)
+    return [alone(number) for number in range(len(trials))]

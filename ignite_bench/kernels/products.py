@@ -1,7 +1,8 @@
-"""The matrix products inside our convolutions' forward and backward, by oneDNN where that beats BLAS. No autograd."""
+"""The matrix products inside our convolutions' forward and backward, by oneDNN where that beats BLAS."""
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from ignite_bench.machine.devices import is_zen5_or_later
 
@@ -43,3 +44,13 @@ def onednn_takes(operand: Tensor) -> bool:
 
 def _pays(left: Tensor, right: Tensor) -> bool:
     return REROUTES and onednn_takes(left) and min(*left.shape[-2:], right.shape[-1]) >= SHORTEST_SIDE
+
+
+def differentiable_gradients(
+    pixels: Tensor, taps: Tensor, gradient: Tensor, stride: tuple[int, int], padding: tuple[int, int]
+) -> tuple[Tensor, Tensor]:
+    """Of the pixels and the taps, all with channels last. Autograd can differentiate these, for a gradient penalty."""
+    images, weight, gradient = (tensor.permute(0, 3, 1, 2) for tensor in (pixels, taps, gradient))
+    of_images = conv2d_input(images.shape, weight, gradient, stride, padding)
+    of_weight = conv2d_weight(images, weight.shape, gradient, stride, padding)
+    return of_images.permute(0, 2, 3, 1), of_weight.permute(0, 2, 3, 1)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ignite_bench.kernels.products import add_product, product
-from ignite_bench.kernels.second_order import differentiable_gradients
+from ignite_bench.kernels.products import add_product, differentiable_gradients, product
 
 Pair = tuple[int, int]
 Region = tuple[slice, slice, slice]  # batch, rows, columns

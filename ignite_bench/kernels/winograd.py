@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from ignite_bench.kernels import tiles
-from ignite_bench.kernels.products import add_product, product
-from ignite_bench.kernels.second_order import differentiable_gradients
+from ignite_bench.kernels.products import add_product, differentiable_gradients, product
 from ignite_bench.kernels.taps import Pair
 from ignite_bench.kernels.tiles import TILE, WINDOW
 

@@ -1,5 +1,6 @@
 """Which ranks this process starts: from the options, or from the variables of torchrun or Slurm."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -9,18 +10,29 @@ import torch
 import torch.distributed
 
 from ignite_bench.common.errors import ConfigError, DeviceError
-from ignite_bench.launch.control import Control
+from ignite_bench.launch.interpreters import Interpreter
 from ignite_bench.launch.slurm import Step, current_step, launcher_number
-from ignite_bench.machine.cores import physical, usable_cores
 from ignite_bench.machine.devices import has_backend
+from ignite_bench.machine.resources import physical, usable_cores
 from ignite_bench.options.command_line import command_line
 from ignite_bench.options.config import RunConfig, options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice, Record
+from ignite_bench.runner.turns import Turns
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Control:
+    deadline: float = math.inf  # by time.monotonic, when the run is stopped as failed
+    interpreter: Interpreter | None = None  # else this one
+    turns: Turns | None = None
+    started: Callable[[list[int]], None] = lambda process_ids: None
+    should_stop: Callable[[], bool] = lambda: False  # the run then ends as interrupted
+    fields: Record = field(default_factory=dict)  # for the result
 
 
 @dataclass(frozen=True, kw_only=True)

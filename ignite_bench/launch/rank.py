@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import ignite.distributed as idist
 
-from ignite_bench.common.console import drop_unwritten
+from ignite_bench.common.text import drop_unwritten
 from ignite_bench.launch.failures import Failure
 from ignite_bench.launch.mailbox import Mailbox
 

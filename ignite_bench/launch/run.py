@@ -3,15 +3,19 @@
 import sys
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from ignite_bench.common.errors import BenchError, Interrupted, ResultFileError, RunError
 from ignite_bench.common.files import expanded
 from ignite_bench.common.signals import StopSignals
+from ignite_bench.common.text import show
 from ignite_bench.launch.mailbox import Mailbox
-from ignite_bench.launch.placement import Placement, slurm_notices
+from ignite_bench.launch.placement import Placement, place, slurm_notices
 from ignite_bench.launch.start import run_being_resumed, start_ranks
+from ignite_bench.machine.apex_install import check_apex
 from ignite_bench.options.config import RunConfig
 from ignite_bench.options.kinds import Tags
+from ignite_bench.reports.summary import format_summary
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.results.file import ResultFile
 from ignite_bench.results.notices import notice
@@ -102,3 +106,23 @@ def _release_tensors(error: BaseException | None, callers_error: BaseException |
         seen.add(id(error))
         error.__traceback__ = None
         error = error.__cause__ or error.__context__
+
+
+def run_and_report(asked: RunConfig, print_summary: bool, default_output: Path | None = None) -> RunResult:
+    if asked.uses_apex:
+        check_apex(asked)
+    config, placement = place(asked)
+    reports = placement is None or placement.has_rank_0
+    outcome = launch_run(config.with_defaults({"output": default_output}), placement, asked.given_options())
+    if outcome.result and outcome.result.environment and print_summary and reports:
+        summary = format_summary(outcome.result)
+        if not show(summary, sys.stdout) and outcome.result.path is None:
+            show(summary, sys.stderr)
+    if outcome.error and outcome.saving_error:
+        show(f"Error: {outcome.saving_error}", sys.stderr)
+    if outcome.error:
+        raise outcome.error
+    if outcome.saving_error:
+        raise RunError(str(outcome.saving_error), outcome.result) from outcome.saving_error
+    assert outcome.result
+    return outcome.result

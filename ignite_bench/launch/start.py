@@ -4,8 +4,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ignite_bench.common.errors import ResultFileError
-from ignite_bench.common.extras import import_extra
+from ignite_bench.common.errors import ResultFileError, import_extra
 from ignite_bench.common.files import check_writable, expanded
 from ignite_bench.launch.mailbox import Mailbox
 from ignite_bench.launch.placement import ONE_CHILD, Placement
@@ -18,11 +17,11 @@ from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult, load
 from ignite_bench.runner.checkpointing.folder import holds_checkpoint
 from ignite_bench.runner.checkpointing.matching import binding
-from ignite_bench.runner.profiling.trace import may_replace_trace
 from ignite_bench.runner.resolution import resolve_batch
 from ignite_bench.runner.run import run_rank
+from ignite_bench.runner.trace import may_replace_trace
 from ignite_bench.runner.turns import Turns
-from ignite_bench.workloads.choosing import check_workload_is_known, fetch_workload
+from ignite_bench.workloads.opening import check_workload_is_known, fetch_workload
 
 
 def start_ranks(
@@ -31,7 +30,7 @@ def start_ranks(
     """After an error, `result` holds what was measured until then, once it has the changes in `mailbox`."""
     if config.uses_apex:
         placement = placement or ONE_CHILD  # Apex patches torch for good
-    resolve_batch(config, placement.world_size if placement else 1)
+    resolve_batch(config, placement.world_size if placement else 1, config.recipe_defaults())
     if not (placement and placement.control.interpreter):  # another environment has other modules
         check_workload_is_known(config)
 
@@ -65,7 +64,7 @@ def run_being_resumed(output: Path, config: RunConfig, given_options: Record) ->
         return None
     with suppress(ResultFileError):
         earlier, folder = load(output), expanded(config.checkpoint_dir)
-        if expanded(str(earlier.config.get("checkpoint_dir"))).resolve() == folder.resolve():
+        if expanded(str(earlier.options.checkpoint_dir)).resolve() == folder.resolve():
             is_same_command = binding(earlier.given_options or {}) == binding(given_options)
             starts_again = is_same_command and earlier.status != "completed"
             return earlier.run_id if starts_again or holds_checkpoint(folder) else None

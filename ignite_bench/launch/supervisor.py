@@ -25,10 +25,9 @@ from ignite_bench.handlers.memory import memory_kills
 from ignite_bench.launch.failures import Failure, blame
 from ignite_bench.launch.interpreters import Interpreter
 from ignite_bench.launch.mailbox import Mailbox
-from ignite_bench.launch.meeting import POLL_SECONDS, Meeting
 from ignite_bench.launch.placement import Placement
+from ignite_bench.launch.rendezvous import POLL_SECONDS, Rendezvous
 from ignite_bench.machine.telemetry import SUPERVISORS_GPUS, gpus_held_here
-from ignite_bench.options.callables import stored_name
 from ignite_bench.options.config import RunConfig
 
 T = TypeVar("T")
@@ -43,7 +42,7 @@ NCCL_DUMP_MILLISECONDS = 250
 
 # With the parent's import path, a rank runs the same code whether or not it is installed.
 BOOTSTRAP = (
-    "import sys; sys.path[{}] = sys.argv[2:]; from ignite_bench.machine.libraries import import_libraries; "
+    "import sys; sys.path[{}] = sys.argv[2:]; from ignite_bench.cli.requests import import_libraries; "
     "import_libraries(); import ignite_bench.launch.start; from ignite_bench.launch.rank import main; "
     "main(int(sys.argv[1]))"
 )
@@ -130,7 +129,7 @@ def supervise(
         order = cloudpickle.dumps((job, config))  # unlike pickle, it can send a function from a notebook
     except Exception as error:
         raise ConfigError(
-            f"--{'workload' if config.workload else 'model'} {stored_name(config.subject)} "
+            f"{config.subject_flag} "
             f"cannot be sent to another process: {error}. "
             "Define it so that it holds no open files or locks, or give package.module:factory."
         ) from error
@@ -138,40 +137,40 @@ def supervise(
         gc.collect()
         torch.cuda.empty_cache()
     with ExitStack() as cleanup:
-        meeting = cleanup.enter_context(closing(Meeting(placement, timeout)))
-        cleanup.enter_context(meeting.reporting_a_lost_store())
-        with meeting.sharing_refusals():
+        rendezvous = cleanup.enter_context(closing(Rendezvous(placement, timeout)))
+        cleanup.enter_context(rendezvous.reporting_a_lost_store())
+        with rendezvous.sharing_refusals():
             prepare()
-        meeting.wait_for_all()
+        rendezvous.wait_for_all()
         processes: list[RankProcess] = []
         for rank in placement.ranks:
             mailbox = first_mailbox if first_mailbox and not processes else cleanup.enter_context(closing(Mailbox()))
             mailbox.post(order)
-            variables = _variables(config, placement, rank, meeting)
+            variables = _variables(config, placement, rank, rendezvous)
             process = RankProcess(mailbox, config, rank, variables, placement.control.interpreter)
             processes.append(cleanup.enter_context(closing(process)))
         for process in processes:  # all at once, or the others would complain of the first one's end
             cleanup.callback(process.kill)
         placement.control.started([process.process_id for process in processes])
         try:
-            answer: T = _watch(processes, meeting, placement, timeout)
+            answer: T = _watch(processes, rendezvous, placement, timeout)
         except KeyboardInterrupt:
-            meeting.post(Failure.interrupted(placement.ranks[0], socket.gethostname()))  # for the other nodes
+            rendezvous.post(Failure.interrupted(placement.ranks[0], socket.gethostname()))  # for the other nodes
             raise
     return answer
 
 
-def _watch(processes: list[RankProcess], meeting: Meeting, placement: Placement, timeout: float) -> Any:
+def _watch(processes: list[RankProcess], rendezvous: Rendezvous, placement: Placement, timeout: float) -> Any:
     deadline, world_size = None, placement.world_size
     while time.monotonic() < placement.control.deadline:
         if placement.control.should_stop():
             raise KeyboardInterrupt
         for process in processes:
             if process.has_just_ended() and isinstance(process.outcome, Failure):
-                meeting.post(process.outcome)
+                rendezvous.post(process.outcome)
         if not any(isinstance(process.outcome, Failure | None) for process in processes):
             return processes[0].outcome
-        if failures := meeting.failures():
+        if failures := rendezvous.failures():
             deadline = deadline or time.monotonic() + GRACE_SECONDS
             knows_why = len(failures) == world_size or not all(failure.was_waiting for failure in failures)
             if knows_why or time.monotonic() > deadline:
@@ -180,14 +179,14 @@ def _watch(processes: list[RankProcess], meeting: Meeting, placement: Placement,
     raise RunError("The run was stopped, as its time was up.")
 
 
-def _variables(config: RunConfig, placement: Placement, rank: int, meeting: Meeting) -> dict[str, str]:
+def _variables(config: RunConfig, placement: Placement, rank: int, rendezvous: Rendezvous) -> dict[str, str]:
     variables = os.environ | {
         "RANK": str(rank),
         "LOCAL_RANK": str(placement.first_local_rank + rank - placement.ranks[0]),
         "WORLD_SIZE": str(placement.world_size),
         SUPERVISORS_GPUS: gpus_held_here(),
         "MASTER_ADDR": placement.master_addr,
-        "MASTER_PORT": str(meeting.port),
+        "MASTER_PORT": str(rendezvous.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # rank 0 joins the store instead of hosting one
     }
     for name in list(variables):
@@ -199,6 +198,6 @@ def _variables(config: RunConfig, placement: Placement, rank: int, meeting: Meet
     if config.backend == "nccl":
         variables.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", str(NCCL_DUMP_MILLISECONDS))
     # Ignite uses gloo under nccl too, and gloo would go by the host name, which often resolves to loopback.
-    if interface := meeting.interface():
+    if interface := rendezvous.interface():
         variables.setdefault("GLOO_SOCKET_IFNAME", interface)
     return variables

@@ -11,11 +11,8 @@ import psutil
 import torch
 import torchvision
 
-from ignite_bench.common.host import host_name
 from ignite_bench.common.version import VERSION
 from ignite_bench.handlers.ranks import from_all_ranks
-from ignite_bench.machine.cgroups import cpu_quota
-from ignite_bench.machine.cores import usable_cores
 from ignite_bench.machine.devices import (
     MIOPEN_CHANNELS_LAST,
     device_name,
@@ -24,6 +21,8 @@ from ignite_bench.machine.devices import (
     has_tf32,
     nvidia_smi,
 )
+from ignite_bench.machine.resources import cpu_quota, usable_cores
+from ignite_bench.results.builder import host_name
 from ignite_bench.results.records import Device, Environment, Rank
 
 SPEED_VARIABLES = (

@@ -43,3 +43,8 @@ def plain_value(value: object) -> object:
         if isinstance(value, bool | int | float | str | None)
         else getattr(value, "__name__", type(value).__name__)
     )
+
+
+def identity(value: object) -> object:
+    """Hashable, and equal only for the same plain value or the same object."""
+    return value if isinstance(value, str | int | float | None) else id(value)

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite_bench.options.callables import importable_name, is_from_python
+from ignite_bench.options.config import options_with
+from ignite_bench.options.option import Trait
 
 
 def command_line(options: Mapping[str, Any], command: str = "run") -> str:
@@ -36,7 +38,7 @@ def python_call(options: Mapping[str, Any]) -> str | None:
 
 
 def _with_importable_names(options: Mapping[str, Any]) -> dict[str, Any]:
-    objects = [name for name in ("model", "workload") if is_from_python(options.get(name))]
+    objects = [name for name in options_with(Trait.SUBJECT) if is_from_python(options.get(name))]
     return dict(options) | {name: importable_name(options[name]) for name in objects}
 
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, NoReturn, get_args
 
-from ignite_bench.common.errors import ConfigError
 from ignite_bench.options import declarations as groups
 from ignite_bench.options.callables import stored_name
 from ignite_bench.options.declarations import Open
 from ignite_bench.options.option import Option, Trait, find_option, parse_option
-from ignite_bench.options.recipes import ADAMW_DEFAULTS, DEFAULT_RECIPE, RECIPES, Recipe
+from ignite_bench.options.recipes import DEFAULTS, FROM_A_FACTORY, RECIPES, UNNAMED, Recipe
+from ignite_bench.options.rules import check_as_given
 
 
 @dataclass(frozen=True, kw_only=True)
-class _AllOptions(
+class Options(
     groups.OutputOptions[Open],
     groups.DeviceOptions[Open],
     groups.SpeedOptions[Open],
@@ -25,7 +25,9 @@ class _AllOptions(
 ):
     @property
     def chosen_recipe(self) -> Recipe:
-        return RECIPES[str(self.recipe or DEFAULT_RECIPE)]
+        if self.workload:
+            return FROM_A_FACTORY
+        return RECIPES[str(self.recipe)] if self.recipe else UNNAMED
 
     @property
     def model_name(self) -> Any:
@@ -35,6 +37,15 @@ class _AllOptions(
     def subject(self) -> Any:
         """What is trained, as it was given."""
         return self.workload or self.model
+
+    @property
+    def subject_option(self) -> str:
+        return "workload" if self.workload else "model"
+
+    @property
+    def subject_flag(self) -> str:
+        """For a message, as in "--model resnet50"."""
+        return f"--{self.subject_option} {stored_name(self.subject)}"
 
     @property
     def uses_apex_amp(self) -> bool:
@@ -49,46 +60,26 @@ class _AllOptions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(_AllOptions[None]):
+class RunConfig(Options[None]):
     """The checked options of one run. None leaves an option to the recipe, the device or the data."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             object.__setattr__(self, name, UNSET[name] if value is None else parse_option(name, OPTIONS[name], value))
-        self._check_combinations()
+        check_as_given(self)
 
-    def _check_combinations(self) -> None:
-        if self.workload:
-            self.refuse(Trait.NEEDS_IMAGES, "applies to the built-in image classifiers, not to --workload")
-        if self.inference:
-            self.refuse(Trait.NEEDS_TRAINING | Trait.BUILDS_OPTIMIZER, "applies to training, not to --inference")
-        if self.dataset_path is None:
-            self.refuse(Trait.PICKS_LABELS, "needs a dataset's path")
-        if self.dataset == "synthetic" and self.dataset_path is not None:
-            raise ConfigError("--dataset synthetic reads no files. Leave out either the path or --dataset.")
-        if self.dataset not in (None, "synthetic") and self.dataset_path is None:
-            raise ConfigError(
-                f"--dataset {self.dataset} needs a path. Give the folder that holds it, or one to download it into."
-            )
-        if self.dataset_path is not None and self.chosen_recipe.fixed_batch_steps:
-            raise ConfigError(f"--recipe {self.recipe} reads no files. Leave out the path, or choose another recipe.")
-        if (self.node_rank or 0) >= (self.nnodes or 1):
-            raise ConfigError(f"--node_rank counts from 0, so {self.node_rank} needs a larger --nnodes.")
-        if self.target_accuracy and self.evaluate == "none":
-            raise ConfigError("--target_accuracy needs evaluation. Leave out --evaluate none.")
-        if self.resume and self.checkpoint_dir is None:
-            raise ConfigError("--resume needs the checkpoints' folder. Add --checkpoint_dir.")
+    def given_with(self, traits: Trait) -> list[str]:
+        """The names of the options with one of `traits` that are not left at their defaults."""
+        return [name for name in options_with(traits) if getattr(self, name) != UNSET[name]]
 
-    def refuse(self, traits: Trait, cause: str) -> None:
-        """Raises if an option with one of `traits` is given."""
-        for name in options_with(traits):
-            if getattr(self, name) != UNSET[name]:
-                raise ConfigError(f"--{name} {cause}. Leave it out.")
+    def recipe_defaults(self) -> dict[str, Any]:
+        recipe = self.chosen_recipe
+        has_its_precision = self.precision in (None, recipe.defaults.get("precision"))
+        return {**recipe.defaults, **(recipe.precision_options if has_its_precision else {})}
 
-    def optimizer_defaults(self) -> dict[str, Any]:
-        defaults = {name: self.chosen_recipe.defaults.get(name) for name in options_with(Trait.BUILDS_OPTIMIZER)}
-        fused = {"fused_optimizer": not self.stock or self.optimizer == "apex_sgd"}
-        return defaults | fused | (ADAMW_DEFAULTS if self.optimizer == "adamw" else {})
+    @property
+    def first_seed(self) -> int:
+        return self.seed if self.seed is not None else int((DEFAULTS | self.recipe_defaults())["seed"])
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "RunConfig":
@@ -107,12 +98,11 @@ class RunConfig(_AllOptions[None]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(_AllOptions[NoReturn]):
+class Settings(Options[NoReturn]):
     """The options of a run once none is open. None now means that an option does not apply."""
 
     def __post_init__(self) -> None:
-        idle = Trait.NEEDS_IMAGES if self.workload else Trait.NONE
-        idle |= Trait.BUILDS_OPTIMIZER if (self.workload or self.inference) and not self.optimizer else Trait.NONE
+        idle = self.chosen_recipe.refuses | (Trait.NONE if self.optimizer else Trait.BUILDS_OPTIMIZER)
         needed = [f.name for f in fields(self) if Open in get_args(f.type) and f.name not in options_with(idle)]
         if unresolved := [name for name in needed if getattr(self, name) is None]:
             raise TypeError(f"Nothing has resolved {', '.join(unresolved)}.")
@@ -127,8 +117,17 @@ class Settings(_AllOptions[NoReturn]):
         return self.global_batch_size // self.step_size
 
 
-OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(_AllOptions)}
-UNSET: dict[str, Any] = {declared.name: declared.default for declared in fields(_AllOptions)}
+class StoredOptions(Options[NoReturn]):
+    """A typed view of a result's `config`. An option that is newer than the result has its default, or None."""
+
+    own_engine = False  # whether the result is from `attach` or `record`
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        object.__setattr__(self, "__dict__", config)
+
+
+OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Options)}
+UNSET: dict[str, Any] = {declared.name: declared.default for declared in fields(Options)}
 
 
 @cache

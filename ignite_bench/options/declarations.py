@@ -38,11 +38,11 @@ COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-
 class WorkloadOptions(Generic[Open]):
     dataset_path: str | None = option(Text("PATH"), T.LOCATION)
     """The dataset's folder or archive, or a folder to download it into. Default: synthetic data."""
-    workload: Any = option(WorkloadFactory(), T.COMMON)
+    workload: Any = option(WorkloadFactory(), T.SUBJECT | T.COMMON)
     """A function that returns your own Workload: a model, data and a loss. Default: image classification."""
     recipe: str | Open = option(Choice(tuple(RECIPES)), T.WORK | T.NEEDS_IMAGES)
     """Named set of defaults. Default: cifar100."""
-    model: str | Callable[..., Any] | Open = option(Model(), T.WORK | T.NEEDS_IMAGES | T.COMMON)
+    model: str | Callable[..., Any] | Open = option(Model(), T.SUBJECT | T.WORK | T.NEEDS_IMAGES | T.COMMON)
     """A torchvision classifier such as resnet50, timm:NAME, or package.module:factory."""
     dataset: str | Open = option(Choice(DATASET_KINDS), T.FOR_DOCTOR | T.NEEDS_IMAGES)
     """Which dataset to read or download. Default: recognised from the files, else from the folder's name."""
@@ -97,8 +97,8 @@ class OptimizerOptions(Generic[Open]):
     """SGD's momentum."""
     weight_decay: float | Open = option(Number(), T.BUILDS_OPTIMIZER)
     """The weight decay; 0.01 for adamw."""
-    lr_schedule: str | Open = option(Choice(("constant", "linear", "cosine", "triangle")))
-    """How the rate falls over the run, step by step; triangle first rises."""
+    lr_schedule: str | Open = option(Choice(("constant", "linear", "cosine", "triangle", "workload")))
+    """How the rate falls over the run, step by step; triangle first rises, and workload is a Workload's `schedule`."""
     lr_warmup_epochs: float | Open = option(Number())
     """Epochs over which the rate first rises to --lr."""
 
@@ -215,7 +215,4 @@ GROUPS = {
     "output": OutputOptions,
 }
 
-# A part of a run takes the one group that it needs. Settings is each of them.
-OptimizerSettings = OptimizerOptions[NoReturn]
 PrecisionSettings = PrecisionOptions[NoReturn]
-SpeedSettings = SpeedOptions[NoReturn]

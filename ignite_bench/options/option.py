@@ -14,6 +14,7 @@ class Trait(Flag):
 
     NONE = 0
     WORK = auto()  # changes what a step does, so that a ratio of speeds is no speed-up
+    SUBJECT = auto()  # names what is trained
     LENGTH = auto()  # changes how long a run trains
     SPEED_UP = auto()  # the summary lists it when it is on
     OUTPUT = auto()  # changes neither what is learned nor how long a step takes, so it may always differ

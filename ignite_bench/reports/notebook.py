@@ -3,14 +3,14 @@
 import io
 from typing import Any
 
-from ignite_bench.common.extras import import_extra
+from ignite_bench.common.errors import import_extra
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.page import Page
 from ignite_bench.comparison.sources import gather
 from ignite_bench.comparison.tables import figures_table
-from ignite_bench.reports import html, sections
-from ignite_bench.reports.charts import one_figure
-from ignite_bench.reports.page_charts import page_figure
+from ignite_bench.reports import html
+from ignite_bench.reports.charts import one_figure, page_figure
+from ignite_bench.reports.outline import Part, blocks, diagnoses
 from ignite_bench.reports.summary import format_summary
 from ignite_bench.results.result import RunResult
 
@@ -20,15 +20,13 @@ __all__ = ["format_summary", "plot", "to_frame", "to_html"]  # the views that Di
 def to_html(shown: RunResult | Comparison | Page) -> str:
     answer = shown if isinstance(shown, Page) else _as_comparison(shown)
     if isinstance(answer, Page):
-        tables = [html.element("p", b.title) + html.table(b.table) + html.bullets([*b.notes]) for b in answer.blocks]
-        findings = []
+        parts = [part for part in blocks(answer) if part.kind != "charts"]
     else:
-        tables = [html.table(figures_table(answer.rows))]
-        findings = [html.element("b", title) + html.bullets(found) for title, found in sections.diagnoses(answer)]
-    parts = [html.element("b", answer.title()), *tables, html.element("p", answer.verdict), *findings]
-    parts.append(html.bullets([f"Warning: {warning}" for warning in answer.warnings]))
+        parts = [Part("figures", figures_table(answer.rows)), *diagnoses(answer.rows)]
+    parts += [Part("text", answer.verdict), Part("bullets", [f"Warning: {warning}" for warning in answer.warnings])]
+    content = html.element("b", answer.title()) + "".join(map(html.render, parts))
     # These classes keep Jupyter from reading dollars in names as formulas.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def plot(shown: RunResult | Comparison | Page) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ignite_bench.common import units
 from ignite_bench.common.text import few, printable, wrapped
-from ignite_bench.options.config import options_with
+from ignite_bench.options.config import StoredOptions, options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.options.recipes import DEFAULT_RECIPE
 from ignite_bench.results.labels import (
@@ -94,8 +94,8 @@ def _epoch_lines(result: RunResult) -> list[str]:
 def _speed_rows(result: RunResult) -> Rows:
     summary: Figures = result.summary
     median, p95 = units.duration(summary["median_step_seconds"]), units.duration(summary["p95_step_seconds"])
-    warmup_steps = units.count(result.config["warmup_steps"], "step")
-    memory_kind = "resident" if result.config["device"] == "cpu" else "allocated on the GPU"
+    warmup_steps = units.count(result.options.warmup_steps, "step")
+    memory_kind = "resident" if result.options.device == "cpu" else "allocated on the GPU"
     if result.world_size > 1:
         memory_kind += ", on the largest rank"
     peak = summary["peak_memory_bytes"]
@@ -124,7 +124,8 @@ def _utilisation_rows(result: RunResult) -> Rows:
         return []
     number_type, card = result.arithmetic["number_type"], result.arithmetic.get("peak_published_for")
     peak = f"{card}'s published {number_type} peak" if card else f"{number_type} matrix rate measured here"
-    peak += f" on {result.world_size} ranks" * (result.world_size > 1)
+    if result.world_size > 1:
+        peak += f" on {result.world_size} ranks"
     achieved, most = result.summary["model_flops_per_second"] or 0, result.arithmetic["peak_flops_per_second"]
     return [("MFU", f"{result.summary['mfu']:.1%}: {units.flops(achieved)} of {units.flops(most)}, the {peak}")]
 
@@ -136,7 +137,7 @@ def _limit_rows(result: RunResult) -> Rows:
     if limit == "launches":
         return [
             ("Limited by", "the host: the GPU waited for kernel launches"),
-            ("", f"Try {launch_remedy(result.config)}."),
+            ("", f"Try {launch_remedy(result.options)}."),
         ]
     words = {
         "device": "the GPU: the host kept ahead of it",
@@ -158,7 +159,7 @@ def _cost_rows(result: RunResult) -> Rows:
     text = f"{units.money(cost)} per million {unit_of(result)}"
     if to_accuracy := result.summary.get("cost_to_accuracy"):
         text += f", and {units.money(to_accuracy)} to the target"
-    return [("Cost", f"{text}, at {result.config['price']:g} an hour")]
+    return [("Cost", f"{text}, at {result.options.price:g} an hour")]
 
 
 def _learning_rows(result: RunResult) -> Rows:
@@ -167,14 +168,14 @@ def _learning_rows(result: RunResult) -> Rows:
         ends = result.set_up_seconds or 0, result.epochs[-1]["test_seconds"]
         set_up, training, test = map(units.duration, (ends[0], total - sum(ends), ends[1]))
         rows.append(("Total time", f"{units.duration(total)}: set-up {set_up}, training {training}, last test {test}"))
-    if target := result.config.get("target_accuracy"):
+    if target := result.options.target_accuracy:
         seconds, epochs = result.summary["seconds_to_accuracy"], result.summary["epochs_to_accuracy"]
         counted_time = "of training" if result.set_up_seconds is None else "in all"
         took = (
             f"reached after {units.duration(seconds)} {counted_time}, in epoch {epochs}" if seconds else "not reached"
         )
         rows.append(("Target", f"test accuracy {target:.2%}: {took}"))
-    if scale := result.config.get("loss_scale"):
+    if scale := result.options.loss_scale:
         kind = scale if scale == "dynamic" else f"fixed at {scale:g}"
         # An epoch that was broken off has no accuracy, and its skipped steps were not counted either.
         is_whole = result.status == "completed"
@@ -203,40 +204,39 @@ def _scores(scores: Figures, unit: str) -> str:
         for name, value in numbers.items()
         if name != "samples"
     ]
-    return printable(
-        f"{', '.join(figures)} ({scores['samples']:,} {unit.removesuffix('s' * (scores['samples'] == 1))})"
-    )
+    noun = unit.removesuffix("s") if scores["samples"] == 1 else unit
+    return printable(f"{', '.join(figures)} ({scores['samples']:,} {noun})")
 
 
 def _rank_rows(result: RunResult) -> Rows:
     if not result.ranks:
         return []
     hosts = units.count(len({rank["host"] for rank in result.ranks}), "host")
-    sync = result.config["sync"] or "each works alone"
+    sync = result.options.sync or "each works alone"
     if sent := result.summary.get("sync_bytes_per_step"):
         sync += f" sends {units.memory(sent)} a step"
-    if result.config["sync_bn"]:
+    if result.options.sync_bn:
         sync += ", with sync_bn"
-    return [("Ranks", f"{result.world_size} on {hosts}, over {result.config['backend']}; {sync}")]
+    return [("Ranks", f"{result.world_size} on {hosts}, over {result.options.backend}; {sync}")]
 
 
 def _setting_rows(result: RunResult) -> Rows:
-    config, environment = result.config, result.environment
-    if config.get("own_engine"):
-        device = f"{config['device']}: {hardware_words(environment)}; torch {environment['versions']['torch']}"
-        return [("Device", device), *_tag_rows(config), _file_row(result)]
-    switched_on = [name for name in options_with(Trait.SPEED_UP) if config.get(name)]
-    speed_ups = [name if config[name] is True else f"{name} {config[name]}" for name in switched_on]
-    device = f"{config['device']}: {hardware_words(environment)}, {units.count(config['threads'], 'thread')}"
-    if config["num_workers"]:
-        device += f", {units.count(config['num_workers'], 'loader worker')}"
+    options, environment = result.options, result.environment
+    if options.own_engine:
+        device = f"{options.device}: {hardware_words(environment)}; torch {environment['versions']['torch']}"
+        return [("Device", device), *_tag_rows(options), _file_row(result)]
+    values = {name: getattr(options, name) for name in options_with(Trait.SPEED_UP)}
+    speed_ups = [name if value is True else f"{name} {value}" for name, value in values.items() if value]
+    device = f"{options.device}: {hardware_words(environment)}, {units.count(options.threads, 'thread')}"
+    if options.num_workers:
+        device += f", {units.count(options.num_workers, 'loader worker')}"
     return [
         ("Device", f"{device}; torch {environment['versions']['torch']}"),
         *_rank_rows(result),
         *_data_rows(result),
         *_training_rows(result),
         ("Speed-ups", ", ".join(speed_ups) or "none"),
-        *_tag_rows(config),
+        *_tag_rows(options),
         *(("Resumed", f"after epoch {each['after_epoch']}, at {each['at']}") for each in result.restarts or []),
         *_trace_row(result),
         _file_row(result),
@@ -244,41 +244,37 @@ def _setting_rows(result: RunResult) -> Rows:
 
 
 def _data_rows(result: RunResult) -> Rows:
-    config, dataset = result.config, result.dataset
-    if config.get("workload"):
-        return [("Data", printable(f"{dataset['name']} ({dataset['format']}), {size_words(dataset, 'samples')}"))]
-    rows = [
-        (
-            "Data",
-            f"{data_name(result)}, {size_words(dataset)}; {config['image_size']} px, {config['num_classes']} classes",
-        )
-    ]
+    options, dataset = result.options, result.dataset
+    rows = [("Data", f"{dataset['name']} ({dataset.get('format')}), {size_words(dataset, 'samples')}")]
+    if options.image_size:
+        shape = f"{options.image_size} px, {options.num_classes} classes"
+        rows = [("Data", f"{data_name(result)}, {size_words(dataset)}; {shape}")]
     if dataset.get("class_names"):
-        rows += [
-            ("Classes", few(dataset["class_names"], MOST_CLASSES_NAMED)),
-            ("Labels", f"from {dataset['labels_from']}"),
-        ]
+        rows.append(("Classes", few(dataset["class_names"], MOST_CLASSES_NAMED)))
+        rows.append(("Labels", f"from {dataset['labels_from']}"))
     return [(label, printable(text)) for label, text in rows]
 
 
-def _tag_rows(config: Figures) -> Rows:
-    return [("Tags", printable(config["tags"]))] if config.get("tags") else []
+def _tag_rows(options: StoredOptions) -> Rows:
+    return [("Tags", printable(options.tags))] if options.tags else []
 
 
 def _training_rows(result: RunResult) -> Rows:
     """The default recipe is not named: it is called after a dataset, which the run need not have used."""
-    config = result.config
-    recipe = [("Recipe", config["recipe"])] * (config["recipe"] not in (None, DEFAULT_RECIPE))
-    if config.get("inference"):
-        return [*recipe, ("Seed", str(config["seed"]))]
-    rates = [f"{name} {config[name]:g}" for name in ("lr", "momentum", "weight_decay") if config[name] is not None]
-    optimizer = f"{config['optimizer']} with {', '.join(rates)}" if rates else "the workload's optimizer"
-    optimizer += f", {config['lr_schedule']} schedule" * (config["lr_schedule"] != "constant")
-    return [*recipe, ("Optimizer", f"{optimizer}; seed {config['seed']}")]
+    options = result.options
+    recipe = [] if options.recipe in (None, DEFAULT_RECIPE) else [("Recipe", options.recipe)]
+    if options.inference:
+        return [*recipe, ("Seed", str(options.seed))]
+    values = {"lr": options.lr, "momentum": options.momentum, "weight_decay": options.weight_decay}
+    rates = [f"{name} {value:g}" for name, value in values.items() if value is not None]
+    optimizer = f"{options.optimizer} with {', '.join(rates)}" if rates else "the workload's optimizer"
+    if options.lr_schedule != "constant":
+        optimizer += f", {options.lr_schedule} schedule"
+    return [*recipe, ("Optimizer", f"{optimizer}; seed {options.seed}")]
 
 
 def _trace_row(result: RunResult) -> Rows:
-    path = result.config.get("trace")
+    path = result.options.trace
     return [("Trace", str(path))] if path and result.status == "completed" and not lacks_its_trace(result) else []
 
 

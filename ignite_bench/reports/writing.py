@@ -2,7 +2,6 @@
 
 import csv
 import io
-from collections.abc import Callable
 from pathlib import Path
 
 from ignite_bench.common.errors import ConfigError
@@ -27,16 +26,12 @@ def _cell(value: object) -> object:
     return f"'{printable(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else printable(value)
 
 
-FORMATS: dict[str, tuple[Callable[[Comparison], str], Callable[[Page], str]]] = {
-    ".html": (html.page, html.page_of_blocks),
-    ".md": (markdown.document, markdown.document_of_blocks),
-    ".csv": (as_csv, as_csv),
-}
+FORMATS = {".html": html.document, ".md": markdown.document, ".csv": as_csv}
 
 
 def write_report(shown: Comparison | Page, path: Path, overwrite: bool) -> Path:
     if (render := FORMATS.get(path.suffix.lower())) is None:
         raise ConfigError(f"--output {path} names no format. End it in {', '.join(FORMATS)}.")
     check_writable(path, overwrite)
-    write_atomically(path, (render[1](shown) if isinstance(shown, Page) else render[0](shown)).encode(), overwrite)
+    write_atomically(path, render(shown).encode(), overwrite)
     return path

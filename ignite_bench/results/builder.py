@@ -3,18 +3,19 @@
 import copy
 import os
 import secrets
+import socket
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple
 
-from ignite_bench.common.host import host_name
 from ignite_bench.results.faults import find_faults
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Epoch, Notice, Record, Status
 from ignite_bench.results.result import RunResult, finite_or_none
 from ignite_bench.results.statistics import reaches, summary_of
 
+HOST_VARIABLE = "IGNITE_BENCH_HOST"
 Step = tuple[float, int, float | None]  # seconds, samples, and the loss where that is known
 Stage = Literal["checking", "begun", "measured"]  # once it has begun, a run may replace what was in its file
 
@@ -23,6 +24,11 @@ KEPT_ON_RESTART = (
     *("phases", "telemetry", "skipped_steps", "arithmetic", "set_up_seconds", "passes"),
 )
 _PROCESS_TOKEN = secrets.token_hex(4)
+
+
+def host_name() -> str | None:
+    """The variable gives another name, as a container's is random, or leaves it out if it is empty."""
+    return os.environ.get(HOST_VARIABLE, socket.gethostname()) or None
 
 
 class Change(NamedTuple):
@@ -61,8 +67,8 @@ class ResultBuilder:
 
     @property
     def has_epochs_left(self) -> bool:
-        is_on_target = any(reaches(epoch, self.known.config["target_accuracy"]) for epoch in self.epochs)
-        return len(self.epochs) < self.known.config["max_epochs"] and not is_on_target
+        is_on_target = any(reaches(epoch, self.known.options.target_accuracy) for epoch in self.epochs)
+        return len(self.epochs) < self.known.options.max_epochs and not is_on_target
 
     def apply(self, change: Change) -> None:
         self.stage, self.known = change.stage, replace(self.known, **change.fields)

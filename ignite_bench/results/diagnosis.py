@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 
 from ignite_bench.common import units
+from ignite_bench.options.config import StoredOptions
 from ignite_bench.results.limits import launch_remedy
 from ignite_bench.results.records import Record
 
@@ -35,7 +36,7 @@ class Means:
 
 
 def diagnose(
-    parts: Parts, config: Record, means: Means, units_per_step: float | None = None, unit: str = "images"
+    parts: Parts, options: StoredOptions, means: Means, units_per_step: float | None = None, unit: str = "images"
 ) -> Record:
     # The loader cannot cost more than it takes alone; any rest is the machine's drift.
     waiting = min(max(parts.run_seconds - parts.resident_seconds, 0), parts.loader_seconds)
@@ -47,25 +48,25 @@ def diagnose(
     if max(waiting, communication) < LIMITING_SHARE * parts.run_seconds:
         verdict, remedy = "compute", "With all arithmetic at the matrix-product rate"
         ideal = use * parts.solo_seconds + communication + waiting
-        seconds, advice = max(ideal, parts.loader_seconds), _for_compute(config, means, use)
+        seconds, advice = max(ideal, parts.loader_seconds), _for_compute(options, means, use)
         if parts.waited_for_launches:
             verdict, remedy = "launch", "With no wait for launches, and all arithmetic at the matrix-product rate"
-            advice = launch_remedy(config)
+            advice = launch_remedy(options)
     elif waiting >= communication:
         verdict, remedy = "input", "With no wait for data"
-        seconds, advice = parts.resident_seconds, _for_input(config, means)
+        seconds, advice = parts.resident_seconds, _for_input(options, means)
     else:
         verdict, remedy = "communication", "With no gradient sync"
-        seconds, advice = max(parts.solo_seconds + waiting, parts.loader_seconds), _for_communication(config)
+        seconds, advice = max(parts.solo_seconds + waiting, parts.loader_seconds), _for_communication(options)
 
     explained = parts.resident_seconds + waiting
     gain = max(explained / seconds, 1.0)  # a part that was timed in a slow moment is no ceiling
-    rate = gain * (units_per_step or config["global_batch_size"]) / parts.run_seconds
+    rate = gain * (units_per_step or options.global_batch_size) / parts.run_seconds
     alone = f"the loader takes {units.duration(parts.loader_seconds)} a batch and the step "
     alone += units.duration(parts.resident_seconds)
-    if config["backend"] and not config.get("inference"):
+    if options.backend and not options.inference:
         alone += f" ({units.duration(parts.solo_seconds)} without gradient sync"
-        alone += ", but with --sync_bn's exchanges)" if config["sync_bn"] else ")"
+        alone += ", but with --sync_bn's exchanges)" if options.sync_bn else ")"
     if abs(explained / parts.run_seconds - 1) > UNEXPLAINED_SHARE:
         alone += (
             ". That does not add up to the run's step, so the machine's speed has varied and these figures are rough"
@@ -83,7 +84,7 @@ def diagnose(
             f"{remedy}, it would reach {units.rate(rate, unit)}, {gain:.2f} times its speed.",
             f"The step alone does {units.flops(achieved)}, {use:.0%} of the "
             f"{units.flops(parts.matrix_flops_per_second)} measured for matrix products"
-            f"{' in fp32, which emulation uses' if config['emulate'] else ''}.",
+            f"{' in fp32, which emulation uses' if options.emulate else ''}.",
             f"Try next: {advice}",
         ],
     }
@@ -99,33 +100,33 @@ def _without_arithmetic(found: Record, is_the_ceiling: bool) -> Record:
     return found | {"findings": [times, ceiling, advice]}
 
 
-def _for_input(config: Record, means: Means) -> str:
-    if config["resident_data"]:
-        return f"--batch_size {2 * config['batch_size']}, as the data is on the device and its cost is per batch"
+def _for_input(options: StoredOptions, means: Means) -> str:
+    if options.resident_data:
+        return f"--batch_size {2 * options.batch_size}, as the data is on the device and its cost is per batch"
     if means.data_can_be_resident:
         return "--resident_data"
-    if config["num_workers"] < means.cores:
-        return f"--num_workers {min(means.cores, max(2, 2 * config['num_workers']))}"
-    if config["prefetch"] is False:
+    if options.num_workers < means.cores:
+        return f"--num_workers {min(means.cores, max(2, 2 * options.num_workers))}"
+    if options.prefetch is False:
         return "--prefetch"
     return "more cores, faster storage or smaller files, as every core already has a loader worker"
 
 
-def _for_communication(config: Record) -> str:
-    if config["sync"] == "allreduce":
+def _for_communication(options: StoredOptions) -> str:
+    if options.sync == "allreduce":
         return "--sync fp16, which sends half the bytes; `doctor --backend` tests the links"
-    return f"--batch_size {2 * config['batch_size']}, which sends the same bytes for twice the samples"
+    return f"--batch_size {2 * options.batch_size}, which sends the same bytes for twice the samples"
 
 
-def _for_compute(config: Record, means: Means, use: float) -> str:
-    if config["emulate"]:
+def _for_compute(options: StoredOptions, means: Means, use: float) -> str:
+    if options.emulate:
         return "--precision fp32, as emulation only costs time"
-    if config["stock"]:
+    if options.stock:
         return "--stock=false"
-    if config["precision"] in ("fp32", "tf32") and means.has_half_hardware:
+    if options.precision in ("fp32", "tf32") and means.has_half_hardware:
         return "--precision amp"
-    if config["device"] != "cpu" and not config["compile"]:
+    if options.device != "cpu" and not options.compile:
         return "--compile"
     if use < LOW_USE:
-        return f"--batch_size {2 * config['batch_size']}"
+        return f"--batch_size {2 * options.batch_size}"
     return "a faster device, or more of them with --backend"

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
+import numpy as np
+
+from ignite_bench.results.limits import was_kept_busy
 from ignite_bench.results.notices import notice
-from ignite_bench.results.records import GpuReport, Notice, Record
+from ignite_bench.results.records import GpuReport, Notice, Rank, Record
 from ignite_bench.results.result import RunResult
-from ignite_bench.results.stragglers import straggler_notices
 
 MANY_SKIPPED_STEPS = 0.1
 POWER_CAP = "power cap"  # a busy GPU is normally at it
@@ -21,6 +23,8 @@ GPU_FACTS: dict[str, tuple[str, Callable[[list[float]], float]]] = {
     "uncorrected_ecc_errors": ("uncorrected ECC errors", max),
     "other_processes": ("other processes on the GPU", max),
 }
+# Step times vary much more on a CPU.
+MARGIN = {"cuda": 1.1, "cpu": 1.5}
 
 
 def find_faults(result: RunResult, counted_steps: int) -> Iterator[Notice]:
@@ -77,3 +81,37 @@ def without_shared_readings(gpu: GpuReport) -> GpuReport:
     """For a run that takes turns: the others are on its GPU by design, and their energy cannot be told from its own."""
     samples = {name: each for name, each in gpu["samples"].items() if name != "other_processes"}
     return gpu | {"samples": samples, "joules_per_image": None, "energy_from": None}
+
+
+def slow_ranks(seconds: Sequence[Sequence[float]], device_type: str) -> list[int]:
+    """Those whose quick samples exceed a typical other rank's slow ones by the margin, which noise rarely does."""
+    if len(seconds) < 2 or not all(seconds):
+        return []
+    quick, slow = np.percentile(seconds, [25, 75], axis=1)
+    return [
+        rank for rank in range(len(seconds)) if quick[rank] > MARGIN[device_type] * np.median(np.delete(slow, rank))
+    ]
+
+
+def find_stragglers(ranks: Sequence[Rank]) -> list[int]:
+    """Not those whose GPU was idle: nothing is wrong with that device."""
+    return [number for number in _slow_alone(ranks) if not _waited_for_its_host(ranks[number])]
+
+
+def straggler_notices(ranks: Sequence[Rank]) -> Iterator[Notice]:
+    for number in _slow_alone(ranks):
+        rank, medians = ranks[number], np.median([rank["solo_step_seconds"] for rank in ranks], axis=1)
+        times = {"seconds": float(medians[number]), "usual_seconds": float(np.median(np.delete(medians, number)))}
+        code = "slow_host" if _waited_for_its_host(rank) else "straggler"
+        yield notice(code, rank=number, device=rank["device"], host=rank["host"], **times)
+
+
+def _slow_alone(ranks: Sequence[Rank]) -> list[int]:
+    return (
+        slow_ranks([rank["solo_step_seconds"] for rank in ranks], ranks[0]["device"].partition(":")[0]) if ranks else []
+    )
+
+
+def _waited_for_its_host(rank: Rank) -> bool:
+    backlog = rank.get("solo_backlog_seconds")
+    return backlog is not None and not was_kept_busy(backlog, float(np.median(rank["solo_step_seconds"])))

@@ -16,14 +16,9 @@ def caveats(*, synthetic: bool, shortened: bool, emulated: bool) -> list[str]:
     return [words for words, is_true in applies.items() if is_true]
 
 
-def subject_of(result: RunResult) -> str | None:
-    name: str | None = result.config.get("model") or result.config.get("workload")
-    return name
-
-
 def unit_of(result: RunResult) -> str:
     """An earlier release stored none."""
-    return result.unit or ("samples" if result.config.get("own_engine") else "images")
+    return result.unit or ("samples" if result.options.own_engine else "images")
 
 
 def host_of(result: RunResult) -> str | None:
@@ -33,24 +28,23 @@ def host_of(result: RunResult) -> str | None:
 
 
 def title_of(result: RunResult) -> str:
-    config, ranks = result.config, result.world_size
-    if config.get("own_engine"):
-        parts = (
-            config["model"] or "Your own loop",
-            config["precision"],
-            f"{config['batch_size']} {unit_of(result)} a step",
-        )
-        return ", ".join(filter(None, parts)) + f" on each of {ranks} ranks" * (ranks > 1)
-    batch = f"batch {config['batch_size']}" + f" x {config.get('accumulate')} accumulated" * (
-        config.get("accumulate", 1) > 1
+    options, ranks = result.options, result.world_size
+    if options.own_engine:
+        parts = options.model or "Your own loop", options.precision, f"{options.batch_size} {unit_of(result)} a step"
+        return ", ".join(map(str, filter(None, parts))) + (f" on each of {ranks} ranks" if ranks > 1 else "")
+    title = (
+        f"{options.subject}, {options.precision}{' inference' if options.inference else ''}, batch {options.batch_size}"
     )
-    spread = f" on each of {ranks} ranks (global batch {config['global_batch_size']})" if ranks > 1 else ""
-    return f"{subject_of(result)}, {config['precision']}{' inference' * bool(config.get('inference'))}, {batch}{spread}"
+    if options.accumulate > 1:
+        title += f" x {options.accumulate} accumulated"
+    if ranks > 1:
+        title += f" on each of {ranks} ranks (global batch {options.global_batch_size})"
+    return title
 
 
 def data_name(result: RunResult) -> str | None:
     """A dataset that is known only by its format goes by its folder."""
-    kind, path = result.config.get("dataset"), result.config.get("dataset_path")
+    kind, path = result.options.dataset, result.options.dataset_path
     if kind in KNOWN_BY_NAME or not path:
         return kind
     *_, above, own = "", "", *PurePath(str(path)).parts

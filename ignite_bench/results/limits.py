@@ -7,8 +7,9 @@ A GPU that has been waiting for the host has almost none.
 import statistics
 from collections.abc import Sequence
 
-from ignite_bench.options.capturing import obstacle_to_capture, waits_in_every_step
-from ignite_bench.results.records import Arithmetic, Epoch, Record, Summary
+from ignite_bench.options.config import StoredOptions
+from ignite_bench.options.rules import obstacle_to_capture, waits_in_every_step
+from ignite_bench.results.records import Arithmetic, Epoch, Summary
 
 # The last kernels of a step are still running when the host asks, even if it is the limit. They take less than this.
 BUSY_SHARE_OF_A_STEP = 0.25
@@ -21,12 +22,12 @@ def was_kept_busy(backlog_seconds: float, step_seconds: float) -> bool:
     return backlog_seconds >= min(BUSY_SHARE_OF_A_STEP * step_seconds, BUSY_SECONDS)
 
 
-def can_get_ahead(config: Record, arithmetic: Arithmetic | None) -> bool:
+def can_get_ahead(options: StoredOptions, arithmetic: Arithmetic | None) -> bool:
     """Whether the host is free to run ahead of the GPU. If not, the backlog tells nothing."""
-    return not (waits_in_every_step(config) or (arithmetic and arithmetic.get("model_reads_values")))
+    return not (waits_in_every_step(options) or (arithmetic and arithmetic.get("model_reads_values")))
 
 
-def find_limit(epochs: Sequence[Epoch], config: Record, arithmetic: Arithmetic | None) -> Summary:
+def find_limit(epochs: Sequence[Epoch], options: StoredOptions, arithmetic: Arithmetic | None) -> Summary:
     """For the summary: `limited_by` is device, launches, input, or None if it cannot be told. Empty for a CPU."""
     epochs = [epoch for epoch in epochs if epoch.get("backlog_seconds")]
     if not epochs:
@@ -37,14 +38,14 @@ def find_limit(epochs: Sequence[Epoch], config: Record, arithmetic: Arithmetic |
     waits_for_input = sum(epoch["loader_wait_seconds"] for epoch in epochs) >= INPUT_SHARE * seconds
     if waits_for_input and backlog < step:  # with a whole step queued, the GPU works while the host waits
         return {"limited_by": "input"}
-    if not can_get_ahead(config, arithmetic):
+    if not can_get_ahead(options, arithmetic):
         return {"limited_by": None}
     return {"limited_by": "device" if was_kept_busy(backlog, step) else "launches"}
 
 
-def launch_remedy(config: Record) -> str:
-    if config.get("cuda_graph") or obstacle_to_capture(config | {"phases": False}):
-        return f"--batch_size {2 * config['batch_size']}, which gives each launch twice the work"
+def launch_remedy(options: StoredOptions) -> str:
+    if options.cuda_graph or obstacle_to_capture(options, heeds_phases=False):
+        return f"--batch_size {2 * options.batch_size}, which gives each launch twice the work"
     return "--cuda_graph, which launches the whole step at once"
 
 

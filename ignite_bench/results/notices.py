@@ -38,6 +38,7 @@ SENTENCES = {
     # The model
     "auxiliary_heads_left_out": "{model} is trained on its main logits only; its auxiliary heads are left out. "
     "To train them, write their loss in a --workload.",
+    "from_workload": "{warning}",
     "unused_parameters": "{count:parameter} got no gradient in a trial step ({names}), so DDP looks for such in every "
     "step, which takes time. Freeze them if they are never used.",
     "uncounted_operators": "The arithmetic of {operators} cannot be counted, so there is no MFU.",

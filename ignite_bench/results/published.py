@@ -35,21 +35,21 @@ def published_lines(result: RunResult) -> list[str]:
 
 
 def published_for(result: RunResult) -> Iterator[Published]:
-    config, ranks = result.config, result.world_size
+    options, ranks = result.options, result.world_size
     is_on_one_node = len({rank["host"] for rank in result.ranks}) < 2
-    if config.get("image_size") != PHOTO_SIDE or config.get("inference") or result.emulated or not is_on_one_node:
+    if options.image_size != PHOTO_SIDE or options.inference or result.emulated or not is_on_one_node:
         return
-    spec = PRECISIONS.get(config["precision"])
-    precision = "amp-fp16" if spec and spec.half_type else config["precision"]
-    own = hardware_words(result.environment), str(config["model"]).removeprefix("timm:"), precision
+    spec = PRECISIONS.get(options.precision)
+    precision = "amp-fp16" if spec and spec.half_type else options.precision
+    own = hardware_words(result.environment), str(options.model).removeprefix("timm:"), precision
     for source in json.loads(files("ignite_bench.results").joinpath("published.json").read_text()):
         for figure in source["figures"]:
             rates = figure["images_per_second"].get(str(ranks))
             if rates and (figure["card"], figure["model"], figure["precision"]) == own:
-                options = source["options"] | {name: figure[name] for name in ("model", "precision", "batch_size")}
-                options |= {"backend": "nccl", "nproc_per_node": ranks} if ranks > 1 else {}
+                nearest = source["options"] | {name: figure[name] for name in ("model", "precision", "batch_size")}
+                nearest |= {"backend": "nccl", "nproc_per_node": ranks} if ranks > 1 else {}
                 words = f"{source['source']}; {precision}, batch {figure['batch_size']:,}, {source['conditions']}."
-                yield Published(rates, words, command_line(options))
+                yield Published(rates, words, command_line(nearest))
 
 
 def _span(rates: list[float]) -> str:

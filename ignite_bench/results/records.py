@@ -23,12 +23,12 @@ Free = Any  # release 0.1.0 stored and loaded whatever a user of `attach` had pu
 Status = Literal["running", "completed", "interrupted", "diverged", "out_of_memory", "failed"]
 
 if TYPE_CHECKING:
-    StoredOptions = Record
+    StoredConfig = Record
 else:
     _label = str | bool | Literal[0] | None  # `attach` has stored a false one as it was given
     _types = dict.fromkeys(OPTIONS, Scalar) | {"model": _label, "precision": _label, "device": str | None}
     _types |= dict.fromkeys(("batch_size", "global_batch_size", "target_accuracy", "price"), Amount | None)
-    StoredOptions = TypedDict("StoredOptions", _types, total=False)
+    StoredConfig = TypedDict("StoredConfig", _types, total=False)
 
 
 class Notice(TypedDict):

@@ -5,13 +5,13 @@ import math
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 
-from ignite_bench.common.display import Displayable
 from ignite_bench.common.errors import ResultFileError
 from ignite_bench.common.files import expanded, write_atomically
+from ignite_bench.options.config import StoredOptions
 from ignite_bench.results.records import (
     Amount,
     Arithmetic,
@@ -31,13 +31,38 @@ from ignite_bench.results.records import (
     Scalar,
     Scores,
     Status,
-    StoredOptions,
+    StoredConfig,
     Summary,
     SweepPlace,
     TurnTaking,
 )
 
 SCHEMA_VERSION = 1
+
+
+class Views(Protocol):
+    def plot(self, shown: Any) -> Any: ...
+
+    def to_frame(self, shown: Any) -> Any: ...
+
+    def to_html(self, shown: Any) -> str: ...
+
+    def format_summary(self, result: Any) -> str: ...
+
+
+class Displayable:
+    _views: ClassVar[Views]  # api.py sets it, since reports are built on the classes that derive from this one
+
+    def plot(self) -> Any:
+        """A matplotlib Figure with the report's charts."""
+        return self._views.plot(self)
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame: a result has a row for each epoch, and a comparison one for each setting."""
+        return self._views.to_frame(self)
+
+    def _repr_html_(self) -> str:
+        return self._views.to_html(self)
 
 
 @dataclass(kw_only=True, repr=False)
@@ -55,7 +80,7 @@ class RunResult(Displayable):
     given_options: dict[str, Scalar] | None = None
     tags: dict[str, str] | None = None
     unit: str | None = None
-    config: StoredOptions
+    config: StoredConfig
     environment: Environment
     dataset: DatasetFacts
     world_size: Count
@@ -85,9 +110,13 @@ class RunResult(Displayable):
     path: Path | None = field(default=None, compare=False)
     unknown_fields: Record = field(default_factory=dict)  # kept, so that loading and saving loses nothing
 
+    @property
+    def options(self) -> StoredOptions:
+        """`config`, as attributes."""
+        return StoredOptions(self.config)
+
     def __repr__(self) -> str:
-        subject = self.config.get("model") or self.config.get("workload")
-        return f"<RunResult {subject} {self.config.get('precision')}: {self.status}>"
+        return f"<RunResult {self.options.subject} {self.options.precision}: {self.status}>"
 
     def __str__(self) -> str:
         return self._views.format_summary(self)
@@ -105,7 +134,7 @@ class RunResult(Displayable):
             write_atomically(target, text.encode(), overwrite)
         except ResultFileError:
             # Every rank of the user's own loop has this result, and may save it to the same file.
-            is_shared = self.world_size > 1 and self.config.get("own_engine")
+            is_shared = self.world_size > 1 and self.options.own_engine
             if not (is_shared and target.is_file() and target.read_bytes() == text.encode()):
                 raise
         self.path = target

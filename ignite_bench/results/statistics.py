@@ -1,42 +1,43 @@
 """The figures of a result's summary."""
 
+import math
 import statistics
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from ignite_bench.results.limits import find_limit, utilisation
 from ignite_bench.results.records import Epoch, Summary
 from ignite_bench.results.result import RunResult
-from ignite_bench.results.stalls import stalled_seconds
 
 PERCENTILES = (50, 90, 95, 99)
+SHORTEST_BLOCK_SECONDS = 0.25
+SLOW_FACTOR = 1.5  # over the usual block
+LEAST_SECONDS, LEAST_SHARE = 0.5, 0.05  # of a stall worth naming
 
 
 def summary_of(result: RunResult, full_epoch_samples: int | None) -> Summary:
-    config = result.config
-    steps = result.dataset.get("full_epoch_steps", 0)
-    if config.get("workload") and result.epochs:  # its units may vary from step to step
-        is_whole = any(epoch["steps"] >= steps for epoch in result.epochs)
-        units_per_step = sum(epoch["samples"] for epoch in result.epochs) / len(result.step_seconds)
-        summary = summarise(result.epochs, result.step_seconds, 0) | {"shortened": not (steps and is_whole)}
-        if not is_whole and (rate := summary["samples_per_second"]):
-            summary["estimated_full_epoch_seconds"] = steps * units_per_step / rate
+    options = result.options
+    if full_epoch_samples is None and result.epochs:  # a step's units may vary, so its steps tell if an epoch is whole
+        steps = result.dataset.get("full_epoch_steps", math.inf if result.dataset.get("format") == "iterable" else 0)
+        summary = summarise(result.epochs, result.step_seconds, 0)
+        summary["shortened"] = all(epoch["steps"] < steps for epoch in result.epochs)
+        if summary["shortened"] and steps < math.inf:
+            summary["estimated_full_epoch_seconds"] = steps * statistics.fmean(result.step_seconds)
     else:
-        if full_epoch_samples is None:
-            full_epoch_samples = steps * (config.get("global_batch_size") or 0)
-        summary = summarise(result.epochs, result.step_seconds, full_epoch_samples)
+        summary = summarise(result.epochs, result.step_seconds, full_epoch_samples or 0)
     summary["peak_memory_bytes"] = None
     if latencies := [seconds for epoch in result.epochs for seconds in epoch.get("latency_seconds", ())]:
         summary["latency_seconds"] = {f"p{share}": float(np.percentile(latencies, share)) for share in PERCENTILES}
     summary |= utilisation(result.arithmetic, summary["samples_per_second"])
-    summary |= find_limit(result.epochs, config, result.arithmetic)
-    summary["stalled_seconds"] = stalled_seconds(result.step_seconds, result.epochs, config.get("num_workers") or 0)
-    if target := config.get("target_accuracy"):
+    summary |= find_limit(result.epochs, options, result.arithmetic)
+    summary["stalled_seconds"] = stalled_seconds(result.step_seconds, result.epochs, options.num_workers or 0)
+    if target := options.target_accuracy:
         summary |= time_to_accuracy(result.epochs, target, result.set_up_seconds)
     if result.set_up_seconds is not None and result.epochs and "test_seconds" in result.epochs[-1]:
         summary["total_seconds"] = _seconds_until(result.epochs, result.set_up_seconds)
-    if price := config.get("price"):
+    if price := options.price:
         rate, seconds = summary["samples_per_second"], summary.get("seconds_to_accuracy")
         summary["cost_per_million_samples"] = price / 3600 * 1e6 / rate if rate else None
         summary["cost_to_accuracy"] = price / 3600 * seconds if seconds else None
@@ -74,3 +75,21 @@ def _seconds_until(epochs: Sequence[Epoch], set_up_seconds: float | None) -> flo
     """Measured training time. A recipe that times its set-up also counts the last evaluation."""
     training = sum(epoch["seconds"] for epoch in epochs)
     return training if set_up_seconds is None else set_up_seconds + training + epochs[-1].get("test_seconds", 0)
+
+
+def stalled_seconds(step_seconds: Sequence[float], epochs: Sequence[Epoch], workers: int) -> float:
+    """The time beyond the usual in blocks of steps that were slow, as when a run is stopped, swaps or loses its cores.
+
+    Loader workers deliver in bursts, so a block spans two batches from each. They also start each epoch empty.
+    """
+    if len(step_seconds) < 2 or not (median := statistics.median(step_seconds)):
+        return 0.0
+    size = max(1, 2 * workers, math.ceil(SHORTEST_BLOCK_SECONDS / median))
+    size = max(1, 2 * workers, min(size, len(step_seconds) // 5))
+    blocks = [step_seconds[start : start + size] for start in range(0, len(step_seconds), size)]
+    usual = statistics.median_low(sum(block) / len(block) for block in blocks if len(block) == len(blocks[0]))
+    expected = [usual * len(block) for block in blocks]
+    for first_step in accumulate((epoch["steps"] for epoch in epochs[:-1]), initial=0):
+        expected[first_step // size] += usual * workers
+    lost = sum(took - due for took, due in zip(map(sum, blocks), expected, strict=True) if took > SLOW_FACTOR * due)
+    return lost if lost >= max(LEAST_SECONDS, LEAST_SHARE * sum(step_seconds)) else 0.0

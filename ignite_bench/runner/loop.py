@@ -4,49 +4,44 @@ import math
 
 from ignite.engine import Events
 
-from ignite_bench.handlers.latency import Latencies
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
-from ignite_bench.handlers.timers import timed_on_all_ranks
-from ignite_bench.options.config import Settings
+from ignite_bench.handlers.timers import Latencies, timed_on_all_ranks
+from ignite_bench.handlers.windows import LogWindows
 from ignite_bench.results.records import Scores
 from ignite_bench.results.statistics import reaches
 from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
-from ignite_bench.runner.recording import Recording
+from ignite_bench.runner.run_recorder import RunRecorder
 from ignite_bench.runner.turns import TURN_SECONDS, Turns
 from ignite_bench.training.evaluation import evaluate
 from ignite_bench.training.graphed_step import GraphedStep
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.schedules import Schedule
 from ignite_bench.training.step import quiet_engine
-from ignite_bench.workloads.workload import Feed
+from ignite_bench.workloads.feed import units_in
 
 
 class EpochLoop:
-    def __init__(
-        self,
-        learner: Learner,
-        feed: Feed,
-        settings: Settings,
-        recording: Recording,
-        checkpoints: Checkpoints,
-        turns: Turns | None,
-    ) -> None:
+    def __init__(self, learner: Learner, recorder: RunRecorder, checkpoints: Checkpoints, turns: Turns | None) -> None:
+        feed, settings = learner.feed, learner.settings
         self._learner, self._feed, self._settings = learner, feed, settings
-        self._recording, self._checkpoints, self._turns = recording, checkpoints, turns
-        self._result, self._progress, self._board = recording.result, recording.progress, recording.board
-        step, steps = learner.step, settings.max_epochs * len(feed.train)
+        self._recorder, self._checkpoints, self._turns = recorder, checkpoints, turns
+        self._result, self._progress, self._board = recorder.result, recorder.progress, recorder.board
+        step, steps = learner.step, settings.max_epochs * len(feed)
         step = learner.averaging.after(step, steps, learner.phases) if learner.averaging else step
         self._trainer = trainer = quiet_engine(step)
-        self._windows, self._latencies = learner.windows(feed.waited_seconds), Latencies(learner.device)
+        self._windows, self._latencies = (
+            LogWindows(learner.device, units_in, feed.source.waited_seconds),
+            Latencies(learner.device),
+        )
         if settings.inference:
             self._latencies.attach(trainer)
         self._windows.attach(trainer, self._after_window, TURN_SECONDS[learner.device.type] if turns else None)
         if resumed_after := len(self._result.epochs):
             self._windows.continue_after(self._result.steps)
-            lengths = {"epoch_length": len(feed.train), "max_epochs": settings.max_epochs}
+            lengths = {"epoch_length": len(feed), "max_epochs": settings.max_epochs}
             trainer.load_state_dict({"epoch": resumed_after} | lengths)
         for group in range(0 if settings.inference else len(learner.optimizer.param_groups)):
-            Schedule(learner.optimizer, settings, settings.max_epochs, len(feed.train), group).attach_to(trainer)
+            Schedule(learner.optimizer, group, learner.workload, settings, len(feed)).attach_to(trainer)
         learner.phases.attach(trainer)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._before_epoch)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
@@ -57,7 +52,7 @@ class EpochLoop:
         self._progress.follow(self._trainer.state, self._windows, self._settings.max_time, self._settings.log_every)
         if self._result.has_epochs_left:
             self._wait_for_turn()
-            self._trainer.run(self._feed.train, max_epochs=self._settings.max_epochs)
+            self._trainer.run(self._feed, max_epochs=self._settings.max_epochs)
         self._progress.show_end()
         if self._windows.has_diverged:
             return False
@@ -65,18 +60,18 @@ class EpochLoop:
         if self._settings.evaluate != "none":
             self._progress.say("Evaluating")
             test = self._test_scores()
-            for split in self._feed.scored_splits:
+            for split in self._feed.source.scored_splits:
                 metrics[split] = test if split == "test" else evaluate(self._learner, self._feed.evaluation(split))
-        self._recording.finish(metrics)
+        self._recorder.finish(metrics)
         return True
 
     def _before_epoch(self) -> None:
-        self._feed.train.epoch = self._trainer.state.epoch
-        if not self._settings.compile:  # which would compile again, on the clock
-            self._learner.objective.routine.skip_frozen_work(self._learner.model, self._trainer.state.epoch)
+        self._feed.epoch = self._trainer.state.epoch
+        if before_epoch := self._learner.workload.before_epoch:
+            before_epoch(self._learner.model, self._trainer.state.epoch)
         if isinstance(step := self._learner.step, GraphedStep):
             step.eager_steps = 0
-        self._recording.start_watching()
+        self._recorder.start_watching()
         # Ranks start together, or one's work off the clock would be on the clock of those who wait.
         barrier()
 
@@ -92,28 +87,28 @@ class EpochLoop:
 
     def _wait_for_turn(self) -> None:
         if self._turns:
-            of_steps = len(self._windows.steps) / (self._settings.max_epochs * len(self._feed.train))
+            of_steps = len(self._windows.steps) / (self._settings.max_epochs * len(self._feed))
             self._turns.wait(max(of_steps, self._windows.measured_seconds / (self._settings.max_time or math.inf)))
 
     def _after_epoch(self) -> None:
         self._record_epoch()
         if self._settings.evaluate == "epoch":
             self._test_scores()
-        self._recording.notify(self._checkpoints.save(self._trainer))
-        self._recording.save_if_due()
+        self._recorder.notify(self._checkpoints.save(self._trainer))
+        self._recorder.save_if_due()
         self._board.log_epoch(epoch := self._result.epochs[-1], self._trainer.state.iteration)
         self._progress.show_epoch(epoch)
         if reaches(epoch, self._settings.target_accuracy):
             self._trainer.terminate()
 
     def _record_epoch(self) -> None:
-        self._recording.stop_watching()
-        if epoch := self._windows.close_epoch(len(self._feed.train)):
+        self._recorder.stop_watching()
+        if epoch := self._windows.close_epoch(len(self._feed)):
             if self._settings.inference:
                 epoch["latency_seconds"] = self._latencies.take()
             if isinstance(step := self._learner.step, GraphedStep):
                 epoch["eager_steps"] = max(from_all_ranks(step.eager_steps))
-            self._recording.add_epoch(epoch)
+            self._recorder.add_epoch(epoch)
 
     def _test_scores(self) -> Scores:
         """Of the model after the latest epoch, which is evaluated only once."""

@@ -17,11 +17,11 @@ from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.handlers.timers import DeviceTimer
 from ignite_bench.results.records import Status
 from ignite_bench.results.result import RunResult
-from ignite_bench.runner.watching import Pass, Watch
+from ignite_bench.runner.engine_recorder import Measurement, RankEpoch
 
 
 @dataclass
-class _Lap:
+class _Epoch:
     """One pass over the loader. The timer's steps are the wait for a batch and the loop's body, in turn."""
 
     timer: DeviceTimer
@@ -39,14 +39,14 @@ class _Lap:
 class LoopRecorder:
     """Iterate over it in place of the loader, whose length and attributes it has too."""
 
-    def __init__(self, loader: Iterable[Any], watch: Watch) -> None:
+    def __init__(self, loader: Iterable[Any], measurement: Measurement) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise ConfigError(
                 f"record takes what your loop iterates over, not a {type(loader).__name__}. For an Engine, use attach."
             )
-        self._loader, self._watch, self._meters = loader, watch, watch.begin()
+        self._loader, self._measurement, self._meters = loader, measurement, measurement.begin()
         weakref.finalize(self, self._meters.close)
-        self._laps: list[_Lap] = []
+        self._epochs: list[_Epoch] = []
         self._steps, self._loader_failed = 0, False
 
     def __len__(self) -> int:
@@ -62,10 +62,10 @@ class LoopRecorder:
 
     def __iter__(self) -> Iterator[Any]:
         """After `break` or an error, nothing tells whether the last batch was trained on, so it is left out."""
-        self._end_lap()
+        self._end_epoch()
         self._start_meters_if_warm()
-        self._laps.append(lap := _Lap(DeviceTimer(self._watch.device)))
-        mark, count, warmup_steps = lap.timer.step, self._watch.count, self._watch.warmup_steps
+        self._epochs.append(epoch := _Epoch(DeviceTimer(self._measurement.device)))
+        mark, count, warmup_steps = epoch.timer.step, self._measurement.count, self._measurement.warmup_steps
         self._loader_failed = False
         try:
             for batch in self._loader:
@@ -73,60 +73,62 @@ class LoopRecorder:
                 samples = whole(count(batch))  # before the body, which may change the batch
                 yield batch
                 del batch  # or the last one would be held while the next is loaded
-                if not lap.timer.running:  # another pass has come between, as with next(iter(recorder))
-                    lap.timer.resume()
+                if not epoch.timer.running:  # another pass has come between, as with next(iter(recorder))
+                    epoch.timer.resume()
                 mark()
-                lap.samples.append(samples)
+                epoch.samples.append(samples)
                 self._steps += 1
                 if self._steps == warmup_steps:
                     with self.paused():
                         pass
             mark()
-            lap.is_complete = True
+            epoch.is_complete = True
         except (Exception, KeyboardInterrupt):
             self._loader_failed = True
             raise
         finally:
-            lap.timer.pause()
-            if lap is self._laps[-1]:
+            epoch.timer.pause()
+            if epoch is self._epochs[-1]:
                 self._meters.stop()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Keep work within the loop, such as evaluation or saving, off the clock and out of the peak memory."""
-        was_running = bool(self._laps) and self._laps[-1].timer.running
-        self._end_lap()
+        was_running = bool(self._epochs) and self._epochs[-1].timer.running
+        self._end_epoch()
         try:
             yield
         finally:
             if was_running:
                 self._start_meters_if_warm()
-                self._laps[-1].timer.resume()
+                self._epochs[-1].timer.resume()
 
     def result(self) -> RunResult:
         """Of every pass so far. Under torchrun, every rank must call it, before the process group is destroyed."""
         if int(os.environ.get("WORLD_SIZE") or 1) > 1 and not torch.distributed.is_initialized():
             raise RunError("result() needs the other ranks. Call it on every rank, before destroy_process_group().")
         with self.paused():
-            laps = [(lap, *lap.waits_and_bodies()) for lap in self._laps if lap.samples]
+            epochs = [(epoch, *epoch.waits_and_bodies()) for epoch in self._epochs if epoch.samples]
             passes = [
-                Pass(list(map(sum, zip(waits, bodies, strict=True))), lap.samples, lap.is_complete)
-                for lap, waits, bodies in laps
+                RankEpoch(list(map(sum, zip(waits, bodies, strict=True))), epoch.samples, epoch.is_complete)
+                for epoch, waits, bodies in epochs
             ]
-            waits = [wait for _, some, _ in laps for wait in some][self._watch.warmup_steps :]
-            was_cut = self._loader_failed or (sys.exc_info()[1] is not None and not (laps and laps[-1][0].is_complete))
+            waits = [wait for _, some, _ in epochs for wait in some][self._measurement.warmup_steps :]
+            was_cut = self._loader_failed or (
+                sys.exc_info()[1] is not None and not (epochs and epochs[-1][0].is_complete)
+            )
             cuts, mean_waits = zip(*from_all_ranks((was_cut, fmean(waits or [0]))), strict=True)
             status: Status = "interrupted" if any(cuts) else "completed"
-            result = self._watch.result(passes, status)
+            result = self._measurement.result(passes, status)
             data = min(fmean(mean_waits), step := fmean(result.step_seconds))
             result.phases = {"data": data, "step": step - data}
             return from_all_ranks(result)[0]
 
-    def _end_lap(self) -> None:
-        if self._laps:
-            self._laps[-1].timer.pause()
+    def _end_epoch(self) -> None:
+        if self._epochs:
+            self._epochs[-1].timer.pause()
         self._meters.stop()
 
     def _start_meters_if_warm(self) -> None:
-        if self._steps >= self._watch.warmup_steps:
+        if self._steps >= self._measurement.warmup_steps:
             self._meters.start()

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ignite_bench.handlers.memory import sees_graph_memory
-from ignite_bench.machine.cores import usable_cores
 from ignite_bench.machine.devices import has_half_hardware, unsupported_gpu
-from ignite_bench.options.capturing import COMPILE_MODES_WITH_GRAPHS
+from ignite_bench.machine.resources import usable_cores
 from ignite_bench.options.config import Settings
 from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.options.rules import COMPILE_MODES_WITH_GRAPHS
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Device, Notice
 

@@ -10,7 +10,8 @@ from ignite_bench.handlers.phases import Phases
 from ignite_bench.training.precision.policy import Precision
 from ignite_bench.training.step import TrainStep
 from ignite_bench.training.sync.base import running_statistics
-from ignite_bench.workloads.workload import Batch, Outputs
+from ignite_bench.workloads.feed import MicroBatches
+from ignite_bench.workloads.objective import Outputs
 
 
 class Averaging:
@@ -23,7 +24,7 @@ class Averaging:
     def after(self, step: TrainStep, steps: int, phases: Phases) -> TrainStep:
         """The last of the run's `steps` takes the average as it stands."""
 
-        def averaged_step(engine: Engine | None, batch: Batch) -> Outputs:
+        def averaged_step(engine: Engine | None, batch: MicroBatches) -> Outputs:
             assert engine
             outputs, number = step(engine, batch), engine.state.iteration
             if number % self._every == 0:

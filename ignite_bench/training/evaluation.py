@@ -1,7 +1,6 @@
 """Scoring the model at the run's precision."""
 
 from collections.abc import Iterable
-from functools import partial
 from itertools import chain
 
 import torch
@@ -12,14 +11,14 @@ from ignite_bench.machine.torch_state import evaluating
 from ignite_bench.results.records import Scores
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.step import quiet_engine
-from ignite_bench.workloads.workload import Batch
+from ignite_bench.workloads.nested import Counted
+from ignite_bench.workloads.objective import fresh_metrics, predict
 
 
-def evaluate(learner: Learner, shard: Iterable[Batch]) -> Scores:
+def evaluate(learner: Learner, shard: Iterable[Counted]) -> Scores:
     """With several ranks, each must call it with its own shard."""
-    objective, forward = learner.objective, partial(learner.precision.forward, learner.model)
-    engine = quiet_engine(lambda engine, batch: objective.predict(forward, batch))
-    scoreboard = Scoreboard(objective.metrics(learner.device), objective.count).attach(engine)
+    engine = quiet_engine(lambda engine, batch: predict(learner.workload, learner.forward, batch))
+    scoreboard = Scoreboard(fresh_metrics(learner.workload, learner.device), lambda batch: batch.units).attach(engine)
     # Autotuning for the last batch's shape would empty the allocator's cache, at the next epoch's cost.
     autotunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:

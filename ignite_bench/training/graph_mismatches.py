@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from ignite_bench.machine.torch_state import RandomState
 from ignite_bench.training.learner import Learner
-from ignite_bench.workloads.workload import Outputs
+from ignite_bench.workloads.objective import Outputs
 
 OUTPUT_TOLERANCE = 0.01
 UPDATE_TOLERANCE = 0.2
@@ -32,7 +32,7 @@ def current_state(learner: Learner) -> State:
 
 
 def output_mismatches(eager: Outputs, replayed: Outputs) -> Iterator[str]:
-    for name in eager:
+    for name in eager.keys() - {"correct"}:  # rounding can change a prediction
         if (difference := _relative_difference([(eager[name], replayed[name])])) > OUTPUT_TOLERANCE:
             yield f"a replay's {name} and an eager step's differ by {difference:.0%}"
 

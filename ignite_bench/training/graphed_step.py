@@ -11,18 +11,19 @@ from torch import Tensor
 from ignite_bench.machine import cuda_graphs
 from ignite_bench.machine.snapshots import held_by
 from ignite_bench.training.learner import Learner
+from ignite_bench.workloads.feed import MicroBatches
 from ignite_bench.workloads.nested import cloned, map_tensors, tensors_and_form
-from ignite_bench.workloads.workload import Batch, Outputs
+from ignite_bench.workloads.objective import Outputs
 
 
 class GraphedStep:
     """Runs eagerly until it is captured, and afterwards for a batch of another form."""
 
     def __init__(self, learner: Learner) -> None:
-        self._step, self._prepare, self._sync = learner.step, learner.feed.prepare, learner.sync
+        self._step, self._augmented, self._sync = learner.step, learner.feed.augmented, learner.sync
         self._model, self._optimizer, self._device = learner.model, learner.optimizer, learner.device
         self._graphs: dict[bool, cuda_graphs.Graph[Outputs]] = {}  # by whether gradient sync is on
-        self._batch: Batch = None
+        self._batch: MicroBatches = []
         self._inputs: list[Tensor] = []  # the tensors of that batch
         self._form: Hashable = None
         self._rates = [torch.zeros((), device=self._device) for _ in self._optimizer.param_groups]
@@ -34,9 +35,9 @@ class GraphedStep:
         # It replaces the optimizer's tensors, while the graph would go on updating the old ones.
         self._optimizer.register_load_state_dict_post_hook(lambda _: self.adopt_optimizer_state())
 
-    def __call__(self, engine: Engine | None, batch: Batch) -> Outputs:
+    def __call__(self, engine: Engine | None, batch: MicroBatches) -> Outputs:
         if (graph := self._graphs.get(self._sync.is_on)) is None:
-            return self._step(engine, self._prepare(batch))
+            return self._step(engine, self._augmented(batch))
         inputs, form = tensors_and_form(batch, self._device)
         if form == self._form:
             self._copy_in(inputs)
@@ -44,7 +45,7 @@ class GraphedStep:
             outputs = self._copy_out(graph.outputs)
         else:
             self.eager_steps += 1
-            outputs = self._step(engine, self._prepare(batch))
+            outputs = self._step(engine, self._augmented(batch))
         if self._sync.has_ranks and self._sync.is_on:
             # NCCL's watchdog sees no replayed message. It sees this one, which cannot end before the replay does.
             torch.distributed.all_reduce(self._heartbeat)
@@ -61,9 +62,9 @@ class GraphedStep:
                         state["step"] = state["step"].to(self._device)
         vars(self._optimizer)["_warned_capturable_if_run_uncaptured"] = True
 
-    def capture(self, batch: Batch) -> None:
+    def capture(self, batch: MicroBatches) -> None:
         """Call it after some eager steps, in which the libraries set themselves up."""
-        if self._batch is None:
+        if not self._batch:
             self._batch = cloned(batch)
             self._inputs, self._form = tensors_and_form(self._batch, self._device)
         self._optimizer.zero_grad()  # so that their memory is given back before the graph takes its own
@@ -72,7 +73,7 @@ class GraphedStep:
         own_containers = map_tensors(lambda tensor: tensor, self._batch)  # as a loss may pop its labels
         with self._rates_on_the_device():
             self._graphs[self._sync.is_on] = cuda_graphs.Graph(
-                lambda: self._step(None, self._prepare(own_containers)), next(iter(self._graphs.values()), None)
+                lambda: self._step(None, self._augmented(own_containers)), next(iter(self._graphs.values()), None)
             )
 
     def adopt_optimizer_state(self) -> None:
@@ -91,7 +92,7 @@ class GraphedStep:
         """Later steps are eager. NCCL cannot shut down while a graph holds its communicator."""
         while self._graphs:
             self._graphs.popitem()[1].release()
-        self._batch, self._inputs, self._optimizer_state, self._kept_alive = None, [], {}, []
+        self._batch, self._inputs, self._optimizer_state, self._kept_alive = [], [], {}, []
         while self._made_capturable:
             self._optimizer.param_groups[self._made_capturable.pop()]["capturable"] = False
 

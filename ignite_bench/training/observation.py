@@ -3,22 +3,25 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ignite_bench.common.errors import OUT_OF_MEMORY, ConfigError, first_line
 from ignite_bench.machine.snapshots import Snapshot
 from ignite_bench.machine.torch_state import uncompiled
 from ignite_bench.training.flops import FlopCounter
-from ignite_bench.training.host_waits import HostWaits
 from ignite_bench.training.precision.policy import Precision
 from ignite_bench.training.step import Update
 from ignite_bench.training.sync.base import Sync, buffers_read_in_training
-from ignite_bench.workloads.nested import cloned
-from ignite_bench.workloads.workload import Batch, Objective
+from ignite_bench.workloads.nested import Counted, cloned
+from ignite_bench.workloads.objective import Wrapped, compute_loss, infer
+from ignite_bench.workloads.workload import Workload
 
 NO_GRADIENT = "The loss gives the model no gradient. Compute it from the model that it is passed."
+MASK_TYPES = (torch.bool, torch.uint8)
 
 
 @dataclass
@@ -34,21 +37,21 @@ class Observation:
 
 
 def observe(
-    model: nn.Module,
-    objective: Objective,
+    wrapped: Wrapped,
+    workload: Workload,
     precision: Precision,
     optimizer: torch.optim.Optimizer | None,
-    batch: Batch,
-    units: int,
+    batch: Counted,
     start: Snapshot,
 ) -> Observation:
     """The caller undoes the step with `start`. A model that cannot be watched gets the reason, and no error."""
-    seen, forward = Observation(units), partial(precision.forward, model)
+    model, units = wrapped.model, batch.units
+    seen, forward = Observation(units), partial(precision.forward, wrapped)
 
     def compute_gradients() -> Tensor:
         assert optimizer
         optimizer.zero_grad()
-        loss, _ = objective.loss(forward, cloned(batch))
+        loss = compute_loss(workload, forward, cloned(batch))["loss"]
         if not loss.requires_grad:
             raise ConfigError(NO_GRADIENT)
         precision.backward(loss)
@@ -57,7 +60,7 @@ def observe(
     def step(counting: AbstractContextManager[object], watching: AbstractContextManager[object]) -> None:
         if optimizer is None:
             with counting, watching, torch.no_grad():
-                objective.infer(forward, cloned(batch))
+                infer(workload, forward, cloned(batch))
             return
         buffers = {name: (each, each.clone()) for name, each in buffers_read_in_training(model).items()}
         with counting, watching:
@@ -108,3 +111,51 @@ def _have_changed(before: dict[str, tuple[Tensor, Tensor]], model: nn.Module) ->
     if now.keys() != before.keys() or any(now[name].shape != buffer.shape for name, (buffer, _) in before.items()):
         return False
     return not all(torch.equal(values, now[name]) for name, (_, values) in before.items())
+
+
+class HostWaits(TorchDispatchMode):
+    """Finds the operators that make the host wait for a GPU, which cannot be captured. On a CPU, those that would."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
+        self.for_values: list[str] = []  # to read them, or to copy them over
+        self.for_shapes: list[str] = []  # to learn the size of their output
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs := kwargs or {}))
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            if func.name() in ("cond", "while_loop"):
+                self.for_values.append(func.name())
+        elif args and isinstance(args[0], Tensor):
+            name = func.overloadpacket.__name__
+            if self._is_blocking_copy(name, args, kwargs, output):
+                self.for_values.append("a copy between host and device")
+            elif args[0].device == self._device:
+                self._note(func, name, args, kwargs)
+        return output
+
+    def _note(self, func: Any, name: str, args: Any, kwargs: Any) -> None:
+        if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+            indices = [index for index in args[1] if index is not None]
+            # One number that is assigned through one mask becomes masked_fill, which needs no count.
+            is_fill = name != "index" and len(indices) == 1 and args[2].numel() == 1 and args[2].is_cpu
+            if any(index.dtype in MASK_TYPES for index in indices) and not is_fill:
+                self.for_shapes.append("indexing with a mask")
+            elif any(index.device != self._device for index in indices):
+                self.for_values.append("indexing with a list or a tensor on the host")
+        elif torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None:
+            self.for_shapes.append(name.strip("_2"))
+        elif torch.Tag.data_dependent_output in func.tags or name == "_linalg_check_errors":
+            self.for_values.append(name)
+
+    def _is_blocking_copy(self, name: str, args: Any, kwargs: Any, output: Any) -> bool:
+        if name == "lift_fresh":  # torch.tensor(..., device=...), whose copy no mode sees
+            return not args[0].is_cpu
+        if name == "_to_copy":
+            return output.device != args[0].device and not kwargs.get("non_blocking")
+        return (
+            name == "copy_" and isinstance(args[1], Tensor) and args[0].device != args[1].device and not any(args[2:])
+        )

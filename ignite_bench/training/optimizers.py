@@ -1,20 +1,18 @@
 """The optimizers, with the repairs that PyTorch's fused SGD needs."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ignite_bench.common.errors import ConfigError
-from ignite_bench.kernels.strides import in_memory_order
 from ignite_bench.machine.apex_install import import_from_apex
 from ignite_bench.options.config import Settings
-from ignite_bench.options.declarations import OptimizerSettings
-from ignite_bench.workloads.routine import Pace
+from ignite_bench.workloads.workload import Workload
 
 Groups = list[dict[str, Any]]
 
@@ -22,30 +20,56 @@ SGD_SETTINGS = ("lr", "momentum", "weight_decay", "dampening", "nesterov", "maxi
 
 
 def build_optimizer(
-    weights: Sequence[Tensor],
-    settings: Settings,
-    own: Callable[[list[Tensor]], torch.optim.Optimizer] | None,
-    paces: Sequence[Pace] = (),
+    workload: Workload, model: nn.Module, weights: Sequence[Tensor], settings: Settings
 ) -> torch.optim.Optimizer:
-    """`paces` has one for each weight, or none."""
+    """`weights` stand for the model's trained parameters. Call it once they have their final device and layout."""
     if settings.inference:
         return torch.optim.SGD([{"params": []}])
-    if own is None:
-        groups = weight_groups(weights, settings.chosen_recipe.decays_only_weights)
-        groups = _paced_groups(weights, paces, settings) or groups
-        return OPTIMIZERS[settings.optimizer](groups, settings, settings.fused_optimizer)
-    optimizer, known = own(list(weights)), set(weights)
+    groups = _param_groups(workload, model, weights)
+    if workload.optimizer:
+        optimizer = workload.optimizer(groups if workload.param_groups else list(weights))
+        _check_own(optimizer, set(weights), settings)
+    else:
+        optimizer = OPTIMIZERS[settings.optimizer](groups, settings, settings.fused_optimizer)
+    for group in optimizer.param_groups:
+        for name in ("lr", "weight_decay"):
+            if (scale := group.pop(f"{name}_scale", None)) is not None:
+                group[name] = group[name] * scale
+        group["initial_lr"] = copy.copy(group.get("lr"))  # for a schedule, also after resuming
+    return optimizer
+
+
+def _param_groups(workload: Workload, model: nn.Module, weights: Sequence[Tensor]) -> Groups:
+    """The first has the parameters that the workload puts in none. Each keeps the model's order."""
+    trained = dict(zip((each for each in model.parameters() if each.requires_grad), weights, strict=True))
+    given = list(workload.param_groups(model)) if workload.param_groups else []
+    if not all(isinstance(group, Mapping) for group in given):
+        raise ConfigError('The workload\'s param_groups are no dicts. Give such as {"params": [...], "lr_scale": 0.1}.')
+    rest: dict[str, Any] = {}
+    groups, placed, known = [rest], set[Tensor](), set(model.parameters())
+    for group in given:
+        if "params" not in group:
+            rest.update(group)
+            continue
+        members = {group["params"]} if isinstance(group["params"], Tensor) else set(group["params"])
+        if members & placed or members - known:
+            raise ConfigError("The workload's param_groups must hold parameters of their argument, each at most once.")
+        placed |= members
+        groups.append({**group, "params": [weight for each, weight in trained.items() if each in members]})
+    rest["params"] = [weight for each, weight in trained.items() if each not in placed]
+    return [group for group in groups if group["params"]]
+
+
+def _check_own(optimizer: object, weights: set[Tensor], settings: Settings) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"The workload's optimizer gave a {type(optimizer).__name__}. Return a torch Optimizer.")
     for group in optimizer.param_groups:
         if group.get("lr") is None and (settings.lr_schedule != "constant" or settings.lr_warmup_epochs):
             raise ConfigError("The workload's optimizer has no lr to schedule. Leave out the --lr_ options.")
-        group["initial_lr"] = copy.copy(group.get("lr"))  # for a schedule, also after resuming
-        if any(weight.requires_grad and weight not in known for weight in group["params"]):
+        if any(weight.requires_grad and weight not in weights for weight in group["params"]):
             raise ConfigError(
                 "The workload's optimizer holds tensors that are not trained. Build it from its argument."
             )
-    return optimizer
 
 
 def match_layouts(optimizer: torch.optim.Optimizer) -> None:
@@ -66,40 +90,15 @@ def _laid_out_like(weight: Tensor, value: Any) -> Any:
     return torch.empty_like(weight, dtype=value.dtype).copy_(value)
 
 
-def weight_groups(weights: Sequence[Tensor], decays_only_weights: bool = False) -> Groups:
-    """Call it once the weights have their final device and layout."""
-    if not decays_only_weights:
-        return [{"params": list(weights)}]
-    groups: Groups = [
-        {"params": [weight for weight in weights if weight.dim() > 1]},
-        {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
-    ]
-    return [group for group in groups if group["params"]]
-
-
-def _paced_groups(weights: Sequence[Tensor], paces: Sequence[Pace], settings: OptimizerSettings) -> Groups:
-    """A schedule reads `initial_lr` and `epochs`."""
-    return [
-        {
-            "params": [weight for weight, own in zip(weights, paces, strict=True) if own == pace],
-            **dict.fromkeys(("lr", "initial_lr"), settings.lr * pace.rate_factor),
-            "weight_decay": settings.weight_decay / pace.rate_factor,
-            "epochs": pace.epochs,
-        }
-        for pace in dict.fromkeys([Pace(), *paces])
-        if pace in paces
-    ]
-
-
 def _sgd(groups: Groups, settings: Settings, fused: bool) -> torch.optim.Optimizer:
     if not fused:
-        return torch.optim.SGD(groups, **_sgd_arguments(settings))
-    weights = [weight for group in groups for weight in group["params"]]
-    optimizer = (CpuFusedSGD if weights[0].is_cpu else torch.optim.SGD)(groups, **_sgd_arguments(settings), fused=True)
+        return torch.optim.SGD(groups, **_sgd_arguments(groups, settings))
+    kind = CpuFusedSGD if groups[0]["params"][0].is_cpu else torch.optim.SGD
+    optimizer = kind(groups, **_sgd_arguments(groups, settings), fused=True)
     _skips_half_weights()  # now, so that no step tries it
-    if settings.momentum:
-        # Fused SGD leaves these uninitialised if the scaler skips the first step. From zeros, step 1 is unchanged.
-        for weight in weights:
+    # Fused SGD leaves these uninitialised if the scaler skips the first step. From zeros, step 1 is unchanged.
+    for group in optimizer.param_groups:
+        for weight in group["params"] if group["momentum"] else ():
             optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     return optimizer
 
@@ -118,18 +117,17 @@ def _adamw(groups: Groups, settings: Settings, fused: bool) -> torch.optim.Optim
 
 
 def _apex_sgd(groups: Groups, settings: Settings, fused: bool) -> torch.optim.Optimizer:
-    optimizer: torch.optim.Optimizer = import_from_apex("optimizers").FusedSGD(groups, **_sgd_arguments(settings))
+    optimizer: torch.optim.Optimizer = import_from_apex("optimizers").FusedSGD(
+        groups, **_sgd_arguments(groups, settings)
+    )
     return optimizer
 
 
-def _sgd_arguments(settings: Settings) -> dict[str, Any]:
-    nesterov = settings.chosen_recipe.nesterov and bool(settings.momentum)
-    return {
-        "lr": settings.lr,
-        "momentum": settings.momentum,
-        "weight_decay": settings.weight_decay,
-        "nesterov": nesterov,
-    }
+def _sgd_arguments(groups: Groups, settings: Settings) -> dict[str, Any]:
+    for group in groups:
+        if not group.get("momentum", settings.momentum):  # Nesterov's method needs some
+            group.pop("nesterov", None)
+    return {"lr": settings.lr, "momentum": settings.momentum, "weight_decay": settings.weight_decay}
 
 
 OPTIMIZERS = {"sgd": _sgd, "adamw": _adamw, "apex_sgd": _apex_sgd}
@@ -173,3 +171,11 @@ def _skips_half_weights() -> bool:
     weight.grad = weight.clone()
     torch.optim.SGD([weight], lr=1, fused=True).step()
     return bool(weight.any())
+
+
+def in_memory_order(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """A view with the dimensions in the order in which `like`, or else the tensor itself, stores them."""
+    model = tensor if like is None else like
+    if model.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(model.dim()), key=model.stride, reverse=True))

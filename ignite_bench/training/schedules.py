@@ -8,7 +8,8 @@ import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import ParamScheduler
 
-from ignite_bench.options.declarations import OptimizerSettings
+from ignite_bench.options.config import Settings
+from ignite_bench.workloads.workload import Workload
 
 # From the share of the steps after warm-up that is done, to the share of --lr.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -21,13 +22,13 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 class Schedule(ParamScheduler):
     def __init__(
-        self, optimizer: torch.optim.Optimizer, settings: OptimizerSettings, epochs: int, epoch_steps: int, group: int
+        self, optimizer: torch.optim.Optimizer, group: int, workload: Workload, settings: Settings, epoch_steps: int
     ) -> None:
         super().__init__(optimizer, "lr", param_group_index=group)
         self._peak: float = optimizer.param_groups[group].get("initial_lr", settings.lr)
-        self._decay = SCHEDULES[settings.lr_schedule]
+        self._decay = SCHEDULES.get(settings.lr_schedule) or workload.schedule or SCHEDULES["constant"]
         self._rising_steps = round(settings.lr_warmup_epochs * epoch_steps)
-        self._falling_steps = epochs * epoch_steps - self._rising_steps
+        self._falling_steps = settings.max_epochs * epoch_steps - self._rising_steps
         self._trained_steps = (optimizer.param_groups[group].get("epochs") or math.inf) * epoch_steps
 
     def attach_to(self, trainer: Engine) -> None:

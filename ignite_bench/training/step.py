@@ -15,15 +15,17 @@ from ignite_bench.handlers.phases import Phases
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.training.precision.policy import Precision
 from ignite_bench.training.sync.base import Sync, average_over_ranks
-from ignite_bench.workloads.batching import MicroBatches, units_in
-from ignite_bench.workloads.workload import Batch, Forward, Objective, Outputs
+from ignite_bench.workloads.feed import MicroBatches, units_in
+from ignite_bench.workloads.nested import Counted
+from ignite_bench.workloads.objective import Call, Forward, Outputs, compute_loss, infer
+from ignite_bench.workloads.workload import Workload
 
-TrainStep = Callable[[Engine | None, Batch], Outputs]
+TrainStep = Callable[[Engine | None, MicroBatches], Outputs]
 
 
 def make_train_step(
     model: nn.Module,
-    objective: Objective,
+    workload: Workload,
     optimizer: torch.optim.Optimizer,
     precision: Precision,
     sync: Sync,
@@ -31,9 +33,9 @@ def make_train_step(
 ) -> TrainStep:
     forward, update = _forward(model, precision, phases), Update(optimizer, precision, sync)
 
-    def backward(batch: Batch, share: float | None = None) -> Outputs:
-        loss, outputs = objective.loss(forward, batch)
-        loss = loss if share is None else loss * share
+    def backward(batch: Counted, share: float | None = None) -> Outputs:
+        outputs = compute_loss(workload, forward, batch)
+        loss = outputs["loss"] if share is None else outputs["loss"] * share
         phases.end("loss")
         with phases.backward_of(loss):
             precision.backward(loss)
@@ -42,19 +44,19 @@ def make_train_step(
 
     def accumulate(batches: MicroBatches) -> Outputs:
         """Each loss counts by its units, so that the sum is the mean over the whole step."""
-        total, parts = units_in(objective, batches) or 1, []
+        total, parts = units_in(batches) or 1, []
         for number, batch in enumerate(batches, 1):
-            with sync.held_back() if number < len(batches) else nullcontext():
-                parts.append(backward(batch, objective.count(batch) / total))
+            with sync.no_sync() if number < len(batches) else nullcontext():
+                parts.append(backward(batch, batch.units / total))
         losses = torch.stack([part.pop("loss") for part in parts])
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} | {"loss": losses.sum()}
 
-    def compute_gradients(batch: Batch) -> Outputs:
+    def compute_gradients(batch: MicroBatches) -> Outputs:
         optimizer.zero_grad()
         phases.end("optimizer")
-        return accumulate(batch) if isinstance(batch, MicroBatches) else backward(batch)
+        return accumulate(batch) if len(batch) > 1 else backward(batch[0])
 
-    def train_step(engine: Engine | None, batch: Batch) -> Outputs:
+    def train_step(engine: Engine | None, batch: MicroBatches) -> Outputs:
         outputs = compute_gradients(batch)
         update(outputs["loss"], lambda: compute_gradients(batch)["loss"])
         phases.end("optimizer")
@@ -109,21 +111,23 @@ class Update:
         self._optimizer.step(closure)
 
 
-def make_inference_step(model: nn.Module, objective: Objective, precision: Precision, phases: Phases) -> TrainStep:
+def make_inference_step(model: nn.Module, workload: Workload, precision: Precision, phases: Phases) -> TrainStep:
     forward = _forward(model, precision, phases)
 
-    def inference_step(engine: Engine | None, batch: Batch) -> Outputs:
+    def inference_step(engine: Engine | None, batch: MicroBatches) -> Outputs:
         with torch.no_grad():
-            objective.infer(forward, batch)
+            infer(workload, forward, batch[0])
+        phases.end("forward")
         return {}
 
     return inference_step
 
 
 def _forward(model: nn.Module, precision: Precision, phases: Phases) -> Forward:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        output = precision.forward(model, *args, **kwargs)
-        phases.end("forward")
+    def forward(call: Call) -> Any:
+        phases.begin_forward()
+        output = precision.forward(model, call)
+        phases.end_forward()
         return output
 
     return forward

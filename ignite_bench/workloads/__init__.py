@@ -1,1 +1,1 @@
-"""What is trained. The layers above know a workload only through the protocols in workload.py."""
+"""What is trained. The layers above know only the public Workload, which the recipes build like anyone else."""

@@ -61,6 +61,8 @@ def tensors_and_form(batch: Any, device: torch.device) -> tuple[list[Tensor], Ha
                 return part.shape, tuple(part.flatten().tolist())
             tensors.append(part)
             return part.shape, part.dtype
+        if isinstance(part, Counted):  # no kernel sees its units
+            return form_of(part.batch)
         if isinstance(part, tuple | list):
             return tuple(map(form_of, part))
         if isinstance(part, PLAIN_VALUES):
@@ -69,7 +71,7 @@ def tensors_and_form(batch: Any, device: torch.device) -> tuple[list[Tensor], Ha
             return object()
         return type(part), tuple((name, form_of(value)) for name, value in fields.items())
 
-    return tensors, form_of(batch.batch if isinstance(batch, Counted) else batch)
+    return tensors, form_of(batch)
 
 
 def _can_move(part: Any) -> bool:

@@ -5,10 +5,12 @@ import multiprocessing.connection
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,10 +18,11 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import signal_handling
 
 from ignite_bench.common.errors import OutOfMemory, RunError
-from ignite_bench.common.spawning import main_module_hidden
 from ignite_bench.handlers.memory import memory_kills
+from ignite_bench.machine.resources import RankShare
 
 CLOSING_SECONDS = 1
+MOST_WORKERS = 16
 
 
 class _Requests:
@@ -92,9 +95,9 @@ class WorkerPool:
         if number == signal.SIGKILL and memory_kills() > self._memory_kills_before:
             return OutOfMemory(f"The system ran out of memory and killed a loader worker. {remedy.capitalize()}")
         cause = f"A loader worker was killed by signal {number} ({signal.strsignal(number)})."
-        return RunError(
-            cause + f" The system does that when memory runs out; if so, {remedy}" * (number == signal.SIGKILL)
-        )
+        if number == signal.SIGKILL:
+            cause += f" The system does that when memory runs out; if so, {remedy}"
+        return RunError(cause)
 
     def _processes(self) -> list[Any]:
         return getattr(self._loader._iterator, "_workers", [])
@@ -118,3 +121,18 @@ def _without_child_signal_handler() -> Iterator[None]:
         yield
     finally:
         signal_handling._SIGCHLD_handler_set = was_set
+
+
+@contextmanager
+def main_module_hidden() -> Iterator[None]:
+    """A spawned child first runs the user's script again, which would start a second benchmark. Ours need not."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def workers_for_a_gpu(share: RankShare) -> int:
+    return min(MOST_WORKERS, max(1, share.cores - 1))

@@ -1,119 +1,52 @@
-"""The boundary between the harness and what it trains. Nothing above it knows about images, classes or a loss."""
+"""The public description of what is trained. Importing it does not import torch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from ignite.metrics import Metric
-from torch import Tensor, nn
-
-from ignite_bench.machine.cores import RankShare
-from ignite_bench.options.config import RunConfig, Settings
-from ignite_bench.results.records import DatasetFacts, Notice
-from ignite_bench.workloads.routine import Routine
-
-Batch = Any  # whatever the workload's own functions take
-Inputs = tuple[Tensor, ...]
-Split = Literal["train", "test"]
-Outputs = dict[str, Tensor]
-Forward = Callable[..., Any]  # calls the model at the run's precision
+if TYPE_CHECKING:
+    from ignite.metrics import Metric
+    from torch import optim
 
 
-class Objective(Protocol):
-    """What the steps do with a batch."""
+class WeightAveraging(NamedTuple):
+    """After each `every` steps, the weights and running statistics are set to their running average."""
 
-    def count(self, batch: Batch) -> int:
-        """The units, such as images or tokens, in what the feed gave. It must not read a tensor's values."""
-
-    def loss(self, forward: Forward, batch: Batch) -> tuple[Tensor, Outputs]:
-        """The loss, and the detached tensors that `hits` needs."""
-
-    @property
-    def hits(self) -> Callable[[Outputs], Tensor] | None:
-        """Says for each unit of a train step whether it was predicted rightly. None if there is no accuracy."""
-
-    def infer(self, forward: Forward, batch: Batch) -> object:
-        """What --inference times."""
-
-    def predict(self, forward: Forward, batch: Batch) -> Any:
-        """The output of an evaluation step, as `metrics` take it."""
-
-    def metrics(self, device: torch.device) -> Mapping[str, Metric]: ...
-
-    @property
-    def optimizer(self) -> Callable[[list[Tensor]], torch.optim.Optimizer] | None:
-        """None if the options describe it."""
-
-    @property
-    def routine(self) -> Routine: ...
+    every: int
+    decay: Callable[[float], float]  # the old average's weight, from the share of the steps that is done
 
 
-class Batches(Protocol):
-    """One epoch's, on the device. They depend only on the seed, the rank and `epoch`, which is 0 in warm-up."""
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """A model, data and a loss, for `--workload module:factory` or `run(workload=factory)`.
 
-    epoch: int
+    `model` is an nn.Module, or a function that builds one. `data` and `test_data` are torch Datasets, map-style or
+    iterable; or `data` is a DataSource. `loss(model, batch)` gives a scalar tensor, the mean over the batch's units;
+    the batch is on the device, and the call runs at the run's precision.
 
-    def __len__(self) -> int: ...
+    `count(batch)` gives the `unit`s in a batch while it is still on the CPU; by default, its samples. `collate` makes
+    a batch from a list of samples. `optimizer(parameters)` replaces --optimizer. `metrics` are Ignite's, and get what
+    `predict(model, batch)` returns for the test data; by default, the model's logits and the targets.
 
-    def __iter__(self) -> Iterator[Batch]: ...
+    docs/reference/workloads.md describes every field.
+    """
 
-    def settle(self) -> None:
-        """Wait until nothing is going on in the background, such as loading batches that nobody will take."""
-
-
-class Feed(Protocol):
-    """A rank's share of the data."""
-
-    @property
-    def train(self) -> Batches: ...
-
-    @property
-    def can_be_resident(self) -> bool: ...
-
-    @property
-    def scored_splits(self) -> tuple[Split, ...]: ...
-
-    def evaluation(self, split: Split) -> Iterable[Batch]: ...
-
-    def prepare(self, inputs: Batch) -> Batch:
-        """Under --cuda_graph, the part of the pipeline that is captured with the step."""
-
-    def waited_seconds(self) -> float:
-        """How long this process has waited for batches that are made on the host."""
-
-    def findings(self) -> tuple[DatasetFacts, list[Notice]]:
-        """What reading has shown so far, on all ranks. Every rank must call it."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class OpenWorkload(Protocol):
-    """Image classification, or a user's Workload, once its data has been found."""
-
-    @property
-    def unit(self) -> str: ...
-
-    def with_defaults(self, config: RunConfig, share: RankShare) -> RunConfig:
-        """Fill in the options that follow the data."""
-
-    def check(self, settings: Settings, share: RankShare) -> None:
-        """Refuse what the data cannot honour."""
-
-    def describe(self, settings: Settings) -> tuple[DatasetFacts, list[Notice]]: ...
-
-    def build_model(self, settings: Settings) -> nn.Module:
-        """A plain model on the CPU, from the seed. It is called once."""
-
-    def check_model(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
-        """Refuse one that does not fit the data, with one small pass. `describe` then has its notices too."""
-
-    def trial_batch(self, settings: Settings, split: Split, size: int, device: torch.device) -> Batch:
-        """A new one, laid out as in the run. It needs no feed."""
-
-    def objective(self, settings: Settings) -> Objective: ...
-
-    def open_feed(self, settings: Settings, device: torch.device, rank: int) -> Feed: ...
+    model: Any
+    data: Any
+    loss: Callable[[Any, Any], Any]
+    _: KW_ONLY
+    unit: str = "samples"
+    count: Callable[[Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    optimizer: "Callable[[list[Any]], optim.Optimizer] | None" = None
+    test_data: Any = None
+    metrics: "Mapping[str, Metric] | None" = None
+    predict: Callable[[Any, Any], Any] | None = None
+    infer: Callable[[Any, Any], Any] | None = None  # what --inference times; by default `predict`, or else `loss`
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for the options that the user leaves open
+    param_groups: Callable[[Any], Iterable[Mapping[str, Any]]] | None = None
+    schedule: Callable[[float], float] | None = None  # from the share of the steps done, to the share of the rate
+    averaging: WeightAveraging | None = None
+    set_up: Callable[[Any], object] | None = None  # fits the model to the data, on the clock
+    before_epoch: Callable[[Any, int], object] | None = None
+    check: Callable[[Any], Iterable[Any] | None] | None = None  # raises to refuse the model, or returns warnings

@@ -5,15 +5,15 @@ from made_up import repeats
 
 from ignite_bench import RunConfig, compare
 from ignite_bench.cli.main import main, parse
-from ignite_bench.experiments.sweeps import first_answer
+from ignite_bench.experiments import bench
 
 
 @pytest.fixture
 def question(monkeypatch):
     def question(has_bf16, **given):
-        monkeypatch.setattr(first_answer, "has_half_hardware", lambda *_: has_bf16)
+        monkeypatch.setattr(bench, "has_half_hardware", lambda *_: has_bf16)
         given |= {"device": "cpu"}
-        return first_answer.choose_question(RunConfig(**given), given, Path("runs"))
+        return bench.choose_question(RunConfig(**given), given, Path("runs"))
 
     return question
 

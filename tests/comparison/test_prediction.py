@@ -10,7 +10,7 @@ from torch import nn
 from ignite_bench import ConfigError, predict
 from ignite_bench.cli.main import main
 from ignite_bench.comparison.step_model import Bucket, Conditions, StepModel, buckets_of, expected_largest
-from ignite_bench.runner.profiling import parts
+from ignite_bench.runner import diagnosis
 
 MB = 10**6
 IDEAL = Conditions(link_share=1, inner_bytes_per_second=10**9, hop_seconds=0, overlaps=True, waiting=1)
@@ -113,7 +113,7 @@ def test_it_says_what_is_missing(runs, options, message):
 
 
 def test_from_a_diagnosed_run_on_the_command_line(run, monkeypatch, capsys):
-    monkeypatch.setattr(parts, "MOST_STEPS", 3)
+    monkeypatch.setattr(diagnosis, "MOST_STEPS", 3)
     layers = nn.Sequential(nn.Flatten(), nn.Linear(3072, 5, bias=False), nn.Linear(5, 10, bias=False))
     diagnosed = run(model=layers, diagnose=True)
     assert diagnosed.gradients["bytes"] == [4 * 5 * 10, 4 * 3072 * 5]

@@ -9,10 +9,9 @@ from support import write_photos
 
 from ignite_bench import RunConfig, load
 from ignite_bench.cli.main import main
-from ignite_bench.experiments.doctor import rates
+from ignite_bench.experiments.doctor import qualification, rates
 from ignite_bench.experiments.doctor.links import judge_links, round_robin
 from ignite_bench.experiments.doctor.qualification import bus_bandwidth, qualify
-from ignite_bench.handlers import repeats
 from ignite_bench.training import arithmetic
 
 
@@ -101,7 +100,7 @@ def as_a_node(monkeypatch):
     monkeypatch.setenv("IGNITE_BENCH_HOST", f"node{idist.get_rank()}")
     monkeypatch.setattr(rates, "COPY_BYTES", 2**16)
     monkeypatch.setitem(arithmetic.MATRIX_SIDES, "cpu", (64, 64))
-    monkeypatch.setattr(repeats, "SECONDS_PER_REPEAT", 0.001)
+    monkeypatch.setattr(qualification, "SECONDS_PER_REPEAT", 0.001)
     return qualify(RunConfig(backend="gloo", device="cpu", output="doctor.json" if idist.get_rank() == 0 else None))
 
 

@@ -18,7 +18,7 @@ import ignite_bench
 from ignite_bench import ConfigError, ResultFileError, RunError
 from ignite_bench.cli.main import main
 from ignite_bench.comparison.intervals import next_value
-from ignite_bench.experiments.tuning import races
+from ignite_bench.experiments.tuning import trial_runner
 from ignite_bench.experiments.tuning.budget import Budget
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.command_line import python_call, runnable_command
@@ -229,7 +229,7 @@ def test_a_default_batch_that_was_ended_for_memory_before_it_was_resolved_is_hal
     box = machine(lambda config: 500)
     ended = ResultBuilder(config={"batch_size": None}).build("out_of_memory", "Ended.")
     monkeypatch.setattr(
-        races, "run_trial", lambda t, deadline, **_: box.run([t], deadline)[0] if t.config.batch_size else ended
+        trial_runner, "run_trial", lambda t, deadline, **_: box.run([t], deadline)[0] if t.config.batch_size else ended
     )
     assert tune(vary="batch_size").changes == {"batch_size": 128}
 
@@ -308,9 +308,9 @@ def test_the_promised_rate_has_students_prediction_interval():
 
 def test_a_trial_is_ended_when_the_machines_memory_runs_low(monkeypatch):
     readings = itertools.chain([16 * GIB] * 3, itertools.repeat(GIB))
-    monkeypatch.setattr(races, "available_memory", lambda: next(readings))
-    track = races.Track(TuningPlan.from_options({"model": "resnet18"}), Budget(600, quiet=True))
-    assert track.alone(track.trial({}, **races.briefly(600))).status == "out_of_memory"
+    monkeypatch.setattr(trial_runner, "available_memory", lambda: next(readings))
+    runner = trial_runner.TrialRunner(TuningPlan.from_options({"model": "resnet18"}), Budget(600, quiet=True))
+    assert runner.alone(runner.trial({}, **trial_runner.briefly(600))).status == "out_of_memory"
 
 
 @pytest.mark.slow

@@ -27,8 +27,7 @@ from ignite_bench.experiments import turns
 from ignite_bench.experiments.sweeps import repeats
 from ignite_bench.experiments.trials import Trial
 from ignite_bench.handlers import ranks
-from ignite_bench.launch.control import Control
-from ignite_bench.launch.placement import ONE_CHILD
+from ignite_bench.launch.placement import ONE_CHILD, Control
 from ignite_bench.launch.run import launch_run
 from ignite_bench.machine import devices
 from ignite_bench.runner.run import run_rank

@@ -8,7 +8,7 @@ from torch import nn
 from ignite_bench import load
 from ignite_bench.reports.summary import format_summary
 from ignite_bench.training.optimizers import CpuFusedSGD
-from ignite_bench.workloads.vision import objective
+from ignite_bench.workloads.vision import classifiers
 from ignite_bench.workloads.vision.pipelines.resident import ResidentPipeline
 
 DELAY = 0.15
@@ -21,7 +21,7 @@ def test_a_delay_shows_in_its_phase_alone_and_the_phases_add_up(phase, run, monk
     owner, name = {
         "data": (ResidentPipeline, "_resize"),
         "forward": (model, "forward"),
-        "loss": (objective, "cross_entropy"),
+        "loss": (classifiers, "cross_entropy"),
         "backward": (torch.autograd, "backward"),
         "optimizer": (CpuFusedSGD, "step"),
     }[phase]

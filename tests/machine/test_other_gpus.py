@@ -13,9 +13,10 @@ from support import resolved, texts
 from ignite_bench import DeviceError, RunConfig, compare
 from ignite_bench.handlers import memory, ranks
 from ignite_bench.machine.environment import describe_device, describe_environment
+from ignite_bench.machine.resources import RankShare
 from ignite_bench.machine.torch_state import torch_state
 from ignite_bench.runner.notices import device_notices
-from ignite_bench.runner.resolution import resolve_for_device
+from ignite_bench.runner.resolution import fill_in
 
 CUDA = torch.device("cuda", 0)
 
@@ -59,12 +60,12 @@ def test_ranks_that_share_a_gpu_are_named():
 
 def test_rocm_gets_no_tf32_label_on_a_card_without_it(mi250):
     with pytest.raises(DeviceError, match="not AMD Instinct MI250X"):
-        resolve_for_device(RunConfig(precision="tf32"), CUDA)
+        fill_in(RunConfig(precision="tf32"), {}, RankShare(CUDA, 1))
     environment = {"devices": [describe_device(CUDA)]}
     sides = [made_up.result(100, environment=environment, precision=name) for name in ("fp32", "amp-fp16")]
     assert "TF32" not in str(compare(*sides))
     mi250.gcnArchName = "gfx942"
-    assert resolve_for_device(RunConfig(precision="tf32"), CUDA).precision == "tf32"
+    assert fill_in(RunConfig(precision="tf32"), {}, RankShare(CUDA, 1)).precision == "tf32"
 
 
 @pytest.mark.parametrize("channels_last", [True, False])

@@ -10,8 +10,8 @@ from ignite_bench import RunConfig
 from ignite_bench.options.config import OPTIONS
 from ignite_bench.options.recipes import RECIPES
 from ignite_bench.training.optimizers import OPTIMIZERS
+from ignite_bench.training.passes.ranks import STRATEGIES
 from ignite_bench.training.schedules import SCHEDULES
-from ignite_bench.training.sync.strategies import STRATEGIES
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -31,7 +31,7 @@ def test_settings_refuse_an_option_that_is_still_open():
     ("name", "table"), [("optimizer", OPTIMIZERS), ("lr_schedule", SCHEDULES), ("sync", STRATEGIES)]
 )
 def test_each_choice_has_its_row(name, table):
-    assert set(OPTIONS[name].kind.names) == table.keys() - {None}
+    assert set(OPTIONS[name].kind.names) - {"workload"} == table.keys()
 
 
 def test_the_manuals_table_comes_from_the_declarations():

@@ -19,10 +19,10 @@ from ignite_bench import compare, load
 from ignite_bench.handlers import timers
 from ignite_bench.machine.peak_rates import published_peak
 from ignite_bench.reports.summary import format_summary
-from ignite_bench.results.stragglers import find_stragglers, straggler_notices
+from ignite_bench.results.faults import find_stragglers, straggler_notices
 from ignite_bench.training import arithmetic
 from ignite_bench.training.flops import FlopCounter
-from ignite_bench.training.host_waits import HostWaits
+from ignite_bench.training.observation import HostWaits
 from ignite_bench.workloads import worker_pool
 from ignite_bench.workloads.vision.pipelines.transforms import PadAndCrop
 
@@ -78,7 +78,7 @@ def test_the_limit_is_named(launching, computing, loading, limit, simulated):
 
 
 def test_waiting_for_launches_comes_with_the_remedy(simulated, monkeypatch):
-    monkeypatch.setattr("ignite_bench.runner.profiling.parts.MOST_STEPS", 6)
+    monkeypatch.setattr("ignite_bench.runner.diagnosis.MOST_STEPS", 6)
     result = simulated(0.012, 0.004, diagnose=True)
     assert "the host: the GPU waited for kernel launches\n                 Try --cuda_graph" in format_summary(result)
     assert (result.diagnosis["verdict"], result.diagnosis["next"][:12]) == ("launch-bound", "--cuda_graph")
@@ -156,8 +156,8 @@ def test_a_rank_whose_gpu_waited_for_its_host_is_no_straggler():
 
     ranks = [rank(0.01, 0.015)] * 3 + [rank(0.02, 0.0002), rank(0.02, 0.03)]
     assert find_stragglers(ranks) == [4]
-    held_back, slow = texts(straggler_notices(ranks))
-    assert "Rank 3 (cuda:0 on a) is held back by its host, not by its GPU" in held_back
+    no_sync, slow = texts(straggler_notices(ranks))
+    assert "Rank 3 (cuda:0 on a) is held back by its host, not by its GPU" in no_sync
     assert "Rank 4 (cuda:0 on a) is a straggler" in slow
 
 
@@ -230,7 +230,7 @@ def test_a_run_survives_a_count_that_does_not_fit(run, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(FlopCounter, "__torch_dispatch__", too_large)
-    monkeypatch.setattr("ignite_bench.runner.profiling.parts.MOST_STEPS", 6)
+    monkeypatch.setattr("ignite_bench.runner.diagnosis.MOST_STEPS", 6)
     result = run(model=tiny, diagnose=True)
     assert (result.status, result.summary["mfu"]) == ("completed", None)
     assert result.warnings == ["There is no MFU, as an uncompiled step does not fit in memory."]

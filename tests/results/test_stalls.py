@@ -2,7 +2,7 @@
 
 import pytest
 
-from ignite_bench.results.stalls import stalled_seconds
+from ignite_bench.results.statistics import stalled_seconds
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def flip_a_weights_bit(path):
         (lambda path: torch.save({"format_version": 1, "run": Bomb()}, path), "is damaged"),
         (lambda path: torch.save({"format_version": 1, "run": []}, path), "is damaged"),
         (lambda path: torch.save(torch.load(path) | {"model": {}}, path), "is damaged"),
-        (lambda path: torch.save({"format_version": 2}, path), "has format 2"),
+        (lambda path: torch.save({"format_version": 3}, path), "has format 3"),
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_kept(damage, message, run):

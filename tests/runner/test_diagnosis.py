@@ -14,16 +14,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ignite_bench import ConfigError, ResultFileError
 from ignite_bench.kernels.lowering import lowered_conv2d
+from ignite_bench.options.config import StoredOptions
 from ignite_bench.reports.summary import format_summary
 from ignite_bench.results.diagnosis import Means, Parts, diagnose
-from ignite_bench.runner.profiling import parts
+from ignite_bench.runner import diagnosis
 from ignite_bench.training.flops import FlopCounter
 from ignite_bench.workloads.vision.pipelines.resident import ResidentPipeline
 
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
-    monkeypatch.setattr(parts, "SECONDS_PER_PART", 0.5)
+    monkeypatch.setattr(diagnosis, "SECONDS_PER_PART", 0.5)
 
 
 def flops_of(function, *tensors):
@@ -70,7 +71,7 @@ def test_verdicts(seconds, verdict, predicted_seconds, flag):
     config = dict.fromkeys(("emulate", "stock", "resident_data", "sync_bn"))
     config |= {"global_batch_size": 12, "backend": "nccl", "sync": "allreduce", "num_workers": 2, "precision": "fp32"}
     means = Means(cores=8, has_half_hardware=True, data_can_be_resident=False)
-    found = diagnose(Parts(**named, flops_per_step=50, matrix_flops_per_second=100), config, means)
+    found = diagnose(Parts(**named, flops_per_step=50, matrix_flops_per_second=100), StoredOptions(config), means)
     assert (found["verdict"], found["share_of_matrix_rate"]) == (verdict, 0.5)
     assert found["predicted_samples_per_second"] == pytest.approx(12 / predicted_seconds)
     assert found["next"].startswith(flag)
@@ -81,7 +82,9 @@ def test_no_ceiling_is_below_what_was_measured(loader_seconds, matrix_rate):
     times = {"run_seconds": 1, "loader_seconds": loader_seconds, "resident_seconds": 1, "solo_seconds": 1}
     config = dict.fromkeys(("emulate", "backend", "stock"), True) | {"global_batch_size": 12, "sync_bn": False}
     means = Means(cores=8, has_half_hardware=True, data_can_be_resident=True)
-    found = diagnose(Parts(**times, flops_per_step=50, matrix_flops_per_second=matrix_rate), config, means)
+    found = diagnose(
+        Parts(**times, flops_per_step=50, matrix_flops_per_second=matrix_rate), StoredOptions(config), means
+    )
     assert found["predicted_samples_per_second"] >= 12
     assert found["matrix_flops_per_second"] >= found["achieved_flops_per_second"]
 
@@ -109,7 +112,7 @@ def test_the_loader_alone_is_timed_on_new_images_also_with_short_epochs(run, mon
     seen, batches = [], ResidentPipeline.batches
     monkeypatch.setattr(ResidentPipeline, "batches", lambda self, plan: seen.append(repr(plan)) or batches(self, plan))
     run(model=sleepy, diagnose=True, epoch_length=1, warmup_steps=0)
-    assert len(set(seen)) >= 1 + parts.ROUNDS
+    assert len(set(seen)) >= 1 + diagnosis.ROUNDS
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])

@@ -19,7 +19,7 @@ from ignite_bench.runner import loop
 from ignite_bench.runner import run as run_module
 from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.checkpointing.folder import Folder
-from ignite_bench.runner.recording import Recording
+from ignite_bench.runner.run_recorder import RunRecorder
 from ignite_bench.training import arithmetic, learner
 from ignite_bench.training.optimizers import CpuFusedSGD
 from ignite_bench.workloads.vision.pipelines.resident import ResidentPipeline
@@ -71,7 +71,7 @@ def test_nothing_but_loading_and_steps_is_on_the_clock(run, monkeypatch):
 
 def test_what_follows_an_epoch_has_one_order(run, monkeypatch):
     calls = []
-    steps = [(Recording, "add_epoch"), (loop, "evaluate"), (Checkpoints, "save"), (ResultFile, "save")]
+    steps = [(RunRecorder, "add_epoch"), (loop, "evaluate"), (Checkpoints, "save"), (ResultFile, "save")]
     steps += [(Board, "log_epoch"), (progress.Progress, "show_epoch"), (Engine, "terminate")]
     for step in steps:
         original = getattr(*step)

@@ -12,17 +12,16 @@ import torch
 import torchvision
 from rank_pool import rank_pool
 from small_models import is_trial, pause
-from support import ROOT, epoch_of, loaders_for, run_here, write_cifar, write_photos
+from support import ROOT, epoch_of, feed_for, run_here, write_cifar, write_photos
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from ignite_bench import ConfigError, DataError, RunConfig
 from ignite_bench.experiments.doctor import qualification
-from ignite_bench.handlers import repeats
 from ignite_bench.handlers.progress import Progress
 from ignite_bench.reports.summary import format_summary
-from ignite_bench.results.stragglers import find_stragglers
-from ignite_bench.runner.profiling import parts
+from ignite_bench.results.faults import find_stragglers
+from ignite_bench.runner import diagnosis
 from ignite_bench.training.sync import partial
 
 STRATEGIES = ["allreduce", "fp16", "powersgd", "partial"]
@@ -121,7 +120,7 @@ def test_an_epoch_counts_as_saved_only_when_every_rank_has_it(two_ranks, tiny_ci
 def diagnosed(monkeypatch, **options):
     average = partial.average_over_ranks
     monkeypatch.setattr(partial, "average_over_ranks", lambda tensors: time.sleep(0.1) or average(tensors))
-    monkeypatch.setattr(parts, "SECONDS_PER_PART", 0.3)
+    monkeypatch.setattr(diagnosis, "SECONDS_PER_PART", 0.3)
     return measured(monkeypatch, diagnose=True, **options).result.diagnosis
 
 
@@ -134,8 +133,10 @@ def test_a_slow_link_is_diagnosed_and_ranks_can_be_traced(two_ranks, tiny_cifar,
 
 
 def test_shards_are_disjoint_and_reshuffled(tiny_cifar):
-    shards = [loaders_for(rank=rank, world_size=2, dataset_path=tiny_cifar, batch_size=4).train for rank in (0, 1)]
-    first, second = ([shard._plan_for_epoch(epoch) for shard in shards] for epoch in (1, 2))
+    feeds = [feed_for(rank=rank, world_size=2, dataset_path=tiny_cifar, batch_size=4) for rank in (0, 1)]
+    first, second = (
+        [np.concatenate([rows for [rows] in feed.source.train_batches(epoch)]) for feed in feeds] for epoch in (1, 2)
+    )
     assert sorted([*first[0][:, 0], *first[1][:, 0]]) == list(range(40))
     assert set(first[0][:, 0]) != set(second[0][:, 0])
     assert not np.array_equal(first[0][:, 1:], first[1][:, 1:])
@@ -168,9 +169,7 @@ def test_partial_matches_a_simulation_of_the_algorithm(two_ranks, tiny_cifar):
         torch.manual_seed(0)
         models.append(small_model(batch_norm=True))
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9) for model in models]
-    shards = [
-        epoch_of(loaders_for(rank=i, world_size=2, dataset_path=tiny_cifar, batch_size=4).train, 1) for i in (0, 1)
-    ]
+    shards = [epoch_of(feed_for(rank=i, world_size=2, dataset_path=tiny_cifar, batch_size=4), 1) for i in (0, 1)]
     # From the last layer back until 5,125 elements are exceeded: 5,130, then 131,072 alone, then the rest.
     partitions = [["7.bias", "7.weight"], ["4.weight"], ["4.bias", "1.bias", "1.weight", "0.bias", "0.weight"]]
     for step in range(5):
@@ -244,7 +243,7 @@ def overflowing_once(monkeypatch, **options):
         factor = 1e6 if idist.get_rank() == 1 and len(steps) == 2 + 5 + 3 else 1  # after warm-up and the solo steps
         return loss(logits, labels, **options) * factor
 
-    monkeypatch.setattr("ignite_bench.workloads.vision.objective.cross_entropy", exploding)
+    monkeypatch.setattr("ignite_bench.workloads.vision.classifiers.cross_entropy", exploding)
     return measured(monkeypatch, precision="amp-fp16", emulate=True, loss_scale=128, max_epochs=2, **options)
 
 
@@ -327,7 +326,7 @@ def qualified(monkeypatch, fault):
 
     monkeypatch.setitem(qualification.MATRIX_SIDE, "cpu", 64)
     monkeypatch.setitem(qualification.MESSAGE_KIB, "cpu", (4, 1024))
-    monkeypatch.setattr(repeats, "SECONDS_PER_REPEAT", 0.01)
+    monkeypatch.setattr(qualification, "SECONDS_PER_REPEAT", 0.01)
     # Sleeps set the rates, so that a busy machine cannot.
     delay = 0.2 if fault == "slow" and idist.get_rank() == 1 else 0.04
     monkeypatch.setattr(torch, "mm", lambda *args: time.sleep(delay) or multiply(*args))

@@ -83,7 +83,7 @@ def test_each_level_learns_as_its_counterpart_does(level, counterpart, optimizer
 @pytest.mark.learning
 def test_warm_up_is_undone_and_skipped_steps_are_counted(seed, measure, monkeypatch):
     monkeypatch.setattr(
-        "ignite_bench.workloads.vision.objective.cross_entropy",
+        "ignite_bench.workloads.vision.classifiers.cross_entropy",
         lambda *args, **options: 20 * nn.functional.cross_entropy(*args, **options),
     )
     cold, warm = (measure(precision="apex-o2", warmup_steps=steps, lr=1e-3, seed=seed) for steps in (0, 9))
@@ -92,7 +92,7 @@ def test_warm_up_is_undone_and_skipped_steps_are_counted(seed, measure, monkeypa
 
 
 def test_o1_survives_the_steps_that_do_not_end_in_scale_loss(measure, monkeypatch):
-    monkeypatch.setattr("ignite_bench.runner.profiling.parts.SECONDS_PER_PART", 0.01)
+    monkeypatch.setattr("ignite_bench.runner.diagnosis.SECONDS_PER_PART", 0.01)
     result = measure(precision="apex-o1", diagnose=True, trace="trace.json", max_epochs=1)
     assert result.diagnosis["flops_per_step"] > 0
     assert Path("trace.json").stat().st_size > 0

@@ -12,13 +12,16 @@ from torch import nn
 
 from ignite_bench import CheckpointError, ConfigError, DeviceError, RunConfig, RunError, load
 from ignite_bench.machine import cuda_graphs
+from ignite_bench.machine.resources import RankShare
 from ignite_bench.machine.torch_state import torch_state
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.options.recipes import RECIPES
-from ignite_bench.runner.resolution import resolve_for_device
+from ignite_bench.runner.resolution import fill_in, resolve
 from ignite_bench.training.graphed_step import GraphedStep
 from ignite_bench.training.passes.graph_capture import capture_and_check
-from ignite_bench.workloads.vision.airbench.network import WIDTHS
+from ignite_bench.workloads.feed import Feed
+from ignite_bench.workloads.nested import Counted
+from ignite_bench.workloads.vision.airbench import WIDTHS
 
 NATIVE_PRECISIONS = [name for name, spec in PRECISIONS.items() if not spec.counterpart]
 TRAINING = {"model": tiny, "lr": 0.05, "momentum": 0.9, "lr_schedule": "cosine", "max_epochs": 2}
@@ -59,7 +62,7 @@ def assert_learns_the_same(graphed, eager):
 
 
 @pytest.mark.parametrize("precision", NATIVE_PRECISIONS)
-@pytest.mark.parametrize("recipe", [name for name, recipe in RECIPES.items() if not recipe.is_airbench])
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "fast" not in name])
 def test_every_recipe_and_precision_learns_what_it_does_eagerly_across_a_resume(
     recipe, precision, train, device, replays, monkeypatch
 ):
@@ -145,13 +148,16 @@ def test_a_short_batch_runs_eagerly_between_replays(device, tiny_cifar, replays)
         options = {"dataset_path": tiny_cifar, "batch_size": 8, "cuda_graph": cuda_graph}
         config, workload = resolved(device, **TRAINING | options)
         with torch_state(config, device):
-            loaders = workload.open_feed(config, device, 0)
-            learner = learner_for(workload.build_model(config), config, device, feed=loaders)
+            loaders = Feed(workload, config, device, 0)
+            learner = learner_for(workload.model(), config, device, feed=loaders)
             if cuda_graph:
                 assert capture_and_check(learner) is None
-            loaders.train.epoch = 1
-            sized = zip(loaders.train, (8, 3, 8, 8, 5), strict=True)
-            found = [learner.step(None, tuple(part[:size] for part in batch))["loss"].item() for batch, size in sized]
+            loaders.epoch, loaders.leaves_augmenting = 1, True
+            sized = zip(loaders, (8, 3, 8, 8, 5), strict=True)
+            steps = ([Counted((each.batch[0][:size],), size)] for [each], size in sized)
+            found = [
+                learner.step(None, step if cuda_graph else loaders.augmented(step))["loss"].item() for step in steps
+            ]
             learner.close()
         return found
 
@@ -173,7 +179,7 @@ FAULTS = {
         lambda self, outputs: {name: tensor if name == "loss" else tensor.clone() for name, tensor in outputs.items()},
         "once later steps have run, a replay's loss",
     ),
-    "a stale batch": (GraphedStep, "_copy_in", lambda self, inputs: None, "labels"),
+    "a stale batch": (GraphedStep, "_copy_in", lambda self, inputs: None, ""),
 }
 
 
@@ -230,7 +236,7 @@ def test_a_model_that_reads_on_the_host_is_refused_and_the_next_run_works(read, 
 
 
 def test_diagnosis_and_trace_use_the_graph(train, replays, monkeypatch):
-    monkeypatch.setattr("ignite_bench.runner.profiling.parts.MOST_STEPS", 6)
+    monkeypatch.setattr("ignite_bench.runner.diagnosis.MOST_STEPS", 6)
     result = train(cuda_graph=True, diagnose=True, trace="trace.json", max_epochs=1)
     assert result.diagnosis["flops_per_step"] > 0
     assert len(replays) == 3 + 5 + 6 + 4  # self-check, epoch, diagnosis, trace
@@ -252,13 +258,13 @@ def test_diagnosis_and_trace_use_the_graph(train, replays, monkeypatch):
 def test_what_cannot_be_captured_is_refused_with_the_reason(options, reason, monkeypatch):
     graph_stand_in.install(monkeypatch)
     with pytest.raises(ConfigError, match=f"--cuda_graph cannot capture {reason}"):
-        resolve_for_device(RunConfig(cuda_graph=True, **options), CPU)
+        resolve(RunConfig(cuda_graph=True, **options), RankShare(CPU, 1))
 
 
 def test_a_cpu_is_refused_and_it_is_off_by_default(run):
     with pytest.raises(DeviceError, match="--cuda_graph needs a GPU"):
         run(cuda_graph=True)
-    assert resolve_for_device(RunConfig(), torch.device("cuda", 0)).cuda_graph is False
+    assert fill_in(RunConfig(), {}, RankShare(torch.device("cuda", 0), 1)).cuda_graph is False
 
 
 def test_a_checkpoint_from_before_the_option_counts_as_eager(run, monkeypatch):

@@ -2,11 +2,11 @@ import copy
 
 import pytest
 import torch
-from support import epoch_of, loaders_for
+from support import epoch_of, feed_for
 from torch import nn
 
 from ignite_bench import RunConfig
-from ignite_bench.training.optimizers import OPTIMIZERS, weight_groups
+from ignite_bench.training.optimizers import OPTIMIZERS
 
 
 @pytest.mark.parametrize("momentum", [0, 0.9])
@@ -19,7 +19,7 @@ def test_fused_sgd_equals_plain_sgd_in_any_layout(momentum, weight_layout, gradi
     fused = copy.deepcopy(plain).to(memory_format=weight_layout)
     optimizers = [
         torch.optim.SGD(plain.parameters(), **settings),
-        OPTIMIZERS["sgd"](weight_groups(list(fused.parameters())), RunConfig(**settings), fused=True),
+        OPTIMIZERS["sgd"]([{"params": list(fused.parameters())}], RunConfig(**settings), fused=True),
     ]
     for _ in range(3):
         plain.weight.grad = torch.randn_like(plain.weight)
@@ -33,7 +33,7 @@ def test_fused_sgd_equals_plain_sgd_in_any_layout(momentum, weight_layout, gradi
 def test_fused_sgd_updates_half_precision_weights(dtype):
     weight = torch.ones(100, dtype=dtype)
     config = RunConfig(lr=0.125, momentum=0.5, weight_decay=0)
-    optimizer = OPTIMIZERS["sgd"](weight_groups([weight]), config, fused=True)
+    optimizer = OPTIMIZERS["sgd"]([{"params": [weight]}], config, fused=True)
     for _ in range(2):
         weight.grad = torch.ones_like(weight)
         optimizer.step()
@@ -48,7 +48,7 @@ def test_an_adamw_run_equals_a_plain_loop(stock, run, tiny_cifar):
 
     result = run(model=factory, optimizer="adamw", stock=stock, max_epochs=2)
     torch.manual_seed(0)
-    model, loader = factory(), loaders_for(dataset_path=tiny_cifar, batch_size=8, stock=True).train
+    model, loader = factory(), feed_for(dataset_path=tiny_cifar, batch_size=8, stock=True)
     optimizer, losses = torch.optim.AdamW(model.parameters()), []
     for images, labels in epoch_of(loader, 1) + epoch_of(loader, 2):
         optimizer.zero_grad()

@@ -43,10 +43,10 @@ def test_the_result_lists_the_passes_in_their_order(run, tiny_cifar, two_ranks):
     ("name", "option", "cause"),
     [
         ("view of a gradient", "channels_last", "view size is not compatible"),
-        ("read by address", "channels_last", "in a trial step, model.conv.weight came out other than in the plain"),
+        ("read by address", "channels_last", "in a trial step, conv.weight came out other than in the plain"),
         ("vmap", "lower_convs", "functorch"),
         ("complex", "fused_optimizer", "omplex"),
-        ("with gaps", "fused_optimizer", "model.weight is not dense in memory"),
+        ("with gaps", "fused_optimizer", "weight is not dense in memory"),
     ],
 )
 def test_a_pass_that_was_asked_for_is_refused_with_the_reason(name, option, cause):

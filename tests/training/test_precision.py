@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from support import CPU, epoch_of, learner_for, loaders_for, resolved
+from support import CPU, as_step, epoch_of, feed_for, learner_for, resolved
 from torch import nn
 
 from ignite_bench import DeviceError
@@ -78,7 +78,7 @@ def test_native_amp_equals_a_plain_autocast_loop(precision, half, stock, run, ti
 
     result = run(model=factory, precision=precision, emulate=False, stock=stock, lr=0.1, max_epochs=2)
     torch.manual_seed(0)
-    model, loader = factory(), loaders_for(dataset_path=tiny_cifar, batch_size=8, stock=True).train
+    model, loader = factory(), feed_for(dataset_path=tiny_cifar, batch_size=8, stock=True)
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
     scaler = torch.amp.GradScaler("cpu", enabled=half == torch.float16)
     for images, labels in epoch_of(loader, 1) + epoch_of(loader, 2):
@@ -112,9 +112,9 @@ def test_an_overflow_on_the_first_step_is_skipped_counted_and_harmless(
     learner = learner_for(model, config)
     step, scaler = learner.step, learner.precision
 
-    step(None, (torch.tensor([[100.0]]), torch.tensor([0])))  # 100 * 0.5 * the scale does not fit fp16
+    step(None, as_step(torch.tensor([[100.0]]), torch.tensor([0])))  # 100 * 0.5 * the scale does not fit fp16
     assert (scaler.skipped_steps, model.weight.flatten().tolist()) == (1, [0, 0])
-    step(None, (torch.tensor([[1.0]]), torch.tensor([0])))  # the gradient is (-0.5, 0.5)
+    step(None, as_step(torch.tensor([[1.0]]), torch.tensor([0])))  # the gradient is (-0.5, 0.5)
     assert (scaler.skipped_steps, scaler.state_dict()["scaler"]["scaler"]["scale"]) == (1, scale_afterwards)
     assert model.weight.flatten().tolist() == pytest.approx([0.05, -0.05], rel=1e-3)
 
@@ -128,8 +128,10 @@ def test_amp_o2_has_a_half_model_with_fp32_masters_and_statistics(keep_batchnorm
     assert [weight.dtype for weight in learner.optimizer.param_groups[0]["params"]] == [torch.float32] * 4
 
     images = 5000 * torch.randn(8, 3, 2, 2, generator=torch.Generator().manual_seed(0))
-    logits = learner.step(None, (images, torch.arange(8)))["logits"]
-    torch.testing.assert_close(logits.float(), plain(images), rtol=0, atol=0.02)
+    logits = []
+    model[2].register_forward_hook(lambda *call: logits.append(call[2]))
+    learner.step(None, as_step(images, torch.arange(8)))
+    torch.testing.assert_close(logits[0].float(), plain(images), rtol=0, atol=0.02)
     assert model[1].running_var.max() > torch.finfo(torch.float16).max
     torch.testing.assert_close(model[1].running_var, plain[1].running_var, rtol=0.01, atol=0)
     assert model[1].num_batches_tracked == 1
@@ -149,7 +151,10 @@ def test_the_types_of_each_level(precision, weights, batchnorm, optimized, outpu
     learner = learner_for(model, config_for(precision=precision))
     assert (model[0].weight.dtype, model[1].weight.dtype) == (weights, batchnorm)
     assert {weight.dtype for weight in learner.optimizer.param_groups[0]["params"]} == {optimized}
-    assert learner.step(None, (torch.randn(8, 3, 2, 2), torch.arange(8)))["logits"].dtype == outputs
+    types = []
+    model[2].register_forward_hook(lambda *call: types.append(call[2].dtype))
+    learner.step(None, as_step(torch.randn(8, 3, 2, 2), torch.arange(8)))
+    assert types == [outputs]
 
 
 def test_master_weights_keep_updates_that_fp16_would_lose(config_for):
@@ -157,7 +162,7 @@ def test_master_weights_keep_updates_that_fp16_would_lose(config_for):
     nn.init.ones_(model.weight)
     step = learner_for(model, config_for(precision="amp-o2", loss_scale=1, lr=2**-12)).step
     for _ in range(32):  # each moves a weight by 2^-13, and fp16's next number after 1 is 1 + 2^-10
-        step(None, (torch.ones(1, 1), torch.tensor([0])))
+        step(None, as_step(torch.ones(1, 1), torch.tensor([0])))
     assert model.weight.flatten().tolist() == [1 + 2**-8, 1 - 2**-8]
 
 

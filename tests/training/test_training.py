@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from support import epoch_of, learner_for, loaders_for, resolved
+from support import as_step, epoch_of, feed_for, learner_for, resolved
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -32,12 +32,12 @@ def built_models(monkeypatch):
 def test_stock_equals_a_plain_pytorch_loop(run, tiny_cifar, built_models):
     result = run(model="resnet18", stock=True, max_epochs=2, evaluate="end", seed=3, **SGD)
 
-    loaders = loaders_for(dataset_path=tiny_cifar, batch_size=8, stock=True, seed=3)
+    loaders = feed_for(dataset_path=tiny_cifar, batch_size=8, stock=True, seed=3)
     torch.manual_seed(3)
     model = torchvision.models.resnet18(num_classes=10)
     optimizer = torch.optim.SGD(model.parameters(), **SGD)
     losses, hits = [], []
-    for images, labels in epoch_of(loaders.train, 1) + epoch_of(loaders.train, 2):
+    for images, labels in epoch_of(loaders, 1) + epoch_of(loaders, 2):
         optimizer.zero_grad()
         logits = model(images)
         loss = cross_entropy(logits, labels)
@@ -52,7 +52,10 @@ def test_stock_equals_a_plain_pytorch_loop(run, tiny_cifar, built_models):
     assert [epoch["accuracy"] for epoch in result.epochs] == pytest.approx([np.mean(hits[:40]), np.mean(hits[40:])])
 
     model.eval()
-    for split, loader in (("test", loaders.evaluation("test")), ("train", loaders.evaluation("train"))):
+    for split, loader in (
+        ("test", loaders.source.evaluation_batches("test")),
+        ("train", loaders.source.evaluation_batches("train")),
+    ):
         images, labels = map(torch.cat, zip(*loader, strict=True))
         logits = model(images).detach()
         expected = {
@@ -73,11 +76,11 @@ def test_the_tuned_path_equals_stock_in_float64(name, tiny_cifar, monkeypatch):
         options = {"dataset_path": tiny_cifar, "model": name, "batch_size": 8, "epoch_length": 2, "stock": stock, **SGD}
         config, workload = resolved(**options)
         torch.manual_seed(0)
-        model = workload.build_model(config).double()
+        model = workload.model().double()
         start = copy.deepcopy(model.state_dict())
         step = learner_for(model, config).step
-        for images, labels in loaders_for(**options).train:
-            step(None, (images.double(), labels))
+        for images, labels in epoch_of(feed_for(**options)):
+            step(None, as_step(images.double(), labels))
         states.append(model.state_dict())
     assert max((states[1][key] - start[key]).abs().max() for key in start if key.endswith("weight")) > 1e-3
     torch.testing.assert_close(states[1], states[0], rtol=1e-6, atol=1e-7)

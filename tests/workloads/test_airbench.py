@@ -5,16 +5,16 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import CPU, epoch_of, loaders_for, run_here, write_cifar
+from support import CPU, epoch_of, feed_for, run_here, write_cifar
 from torch import nn
 from torch.nn import functional
 
 import ignite_bench
-from ignite_bench.machine.cores import RankShare
+from ignite_bench.machine.resources import RankShare
 from ignite_bench.reports.summary import format_summary
 from ignite_bench.runner.resolution import resolve
 from ignite_bench.workloads.vision import factories
-from ignite_bench.workloads.vision.airbench.network import WIDTHS, Airbench
+from ignite_bench.workloads.vision.airbench import WIDTHS, Airbench
 
 MEAN, STD = torch.tensor([0.4914, 0.4822, 0.4465]), torch.tensor([0.2470, 0.2435, 0.2616])
 SMALL = {"recipe": "cifar10-fast", "batch_size": 8, "precision": "fp32"}
@@ -53,7 +53,7 @@ def test_the_two_sizes(recipe, widths, epochs, tmp_path):
     assert (settings.batch_size, settings.global_batch_size, settings.max_epochs) == (512, 1024, epochs)
     k = 1024 * (1 + 1 / 0.15)
     assert (settings.lr / 1024, settings.lr * settings.weight_decay) == pytest.approx((11.5 / k, 0.0153 * 1024 / k))
-    model = workload.build_model(settings)
+    model = workload.model()
     first, second, third = widths
     pairs = [(first, 24), (first, first), (second, first), (second, second), (third, second), (third, third)]
     convolutions = [layer for layer in model.blocks.modules() if isinstance(layer, nn.Conv2d)]
@@ -113,8 +113,8 @@ def test_training_and_evaluation_follow_the_method(stock, cifar, models):
     [(trained, untrained)] = models
     state = {name: tensor for name, tensor in untrained.state_dict().items() if tensor.is_floating_point()}
     state["whitening.weight"] = trained.whitening.weight.detach().clone()
-    feed = loaders_for(**options)
-    losses = reference_training(state, [epoch_of(feed.train, epoch) for epoch in range(1, 7)], 0.02 / 8, 0.02 * 0.5)
+    feed = feed_for(**options)
+    losses = reference_training(state, [epoch_of(feed, epoch) for epoch in range(1, 7)], 0.02 / 8, 0.02 * 0.5)
     assert result.step_losses == pytest.approx(losses, rel=1e-4)
     for name, expected in state.items():
         torch.testing.assert_close(trained.state_dict()[name], expected.detach(), atol=1e-4, rtol=1e-4)
@@ -141,9 +141,9 @@ def test_images_are_shifted_with_reflected_borders_and_flipped_in_every_other_ep
     padded = functional.pad(normalised(cifar.images[:24]), (2, 2, 2, 2), "reflect")
     crops = padded.unfold(2, 32, 1).unfold(3, 32, 1).permute(0, 2, 3, 1, 4, 5)
     crops, flips, shifts = torch.stack([crops, crops.flip(-1)]).flatten(4), np.zeros((3, 24), int), set()
-    feed = loaders_for(dataset_path=cifar.folder, resident_data=resident_data, **SMALL)
+    feed = feed_for(dataset_path=cifar.folder, resident_data=resident_data, **SMALL)
     for epoch in range(3):
-        for image in torch.cat([images for images, _ in epoch_of(feed.train, epoch + 1)]):
+        for image in torch.cat([images for images, _ in epoch_of(feed, epoch + 1)]):
             [(flip, sample, *shift)] = ((crops - image.flatten()).abs().amax(4) < 1e-5).nonzero().tolist()
             flips[epoch, sample] = flip
             shifts |= set(shift)
@@ -166,14 +166,12 @@ def test_a_resumed_run_goes_on_with_its_average(cifar, models, monkeypatch):
     options = ON_CPU | {"dataset_path": cifar.folder, "max_epochs": 5, "lr": 0.02}
     whole = ignite_bench.run(**options)
 
-    def stop_in_the_third(routine, model, epoch):
+    def stop_in_the_third(model, epoch):
         if epoch == 3:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt) as stop:  # noqa: PT012
-        patched.setattr(
-            "ignite_bench.workloads.vision.airbench.method.AirbenchRoutine.skip_frozen_work", stop_in_the_third
-        )
+        patched.setattr("ignite_bench.workloads.vision.airbench.skip_frozen_gradients", stop_in_the_third)
         ignite_bench.run(checkpoint_dir="saved", **options)
     resumed = ignite_bench.run(checkpoint_dir="saved", resume=True, **options)
     assert (resumed.step_losses, resumed.metrics) == (whole.step_losses, whole.metrics)

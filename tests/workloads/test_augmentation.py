@@ -1,47 +1,53 @@
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import epoch_of, loaders_for, write_cifar
+from support import epoch_of, feed_for, resolved, write_cifar
 from torchvision import transforms
 
-from ignite_bench.options.recipes import RECIPES
 from ignite_bench.workloads.vision.pipelines.plan import Choices, training_plan
 
-RECIPE = RECIPES["cifar100"].preprocessing
 NORMALISE = transforms.Compose(
     [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 )
 
 
+@cache
+def cifar100_preprocessing():
+    return resolved()[1].data.preprocessing
+
+
 def plan(samples, total=None, seed=0, epoch=1):
-    return Choices(*training_plan(total or samples, np.arange(samples), 32, RECIPE, seed, epoch).T)
+    return Choices(*training_plan(total or samples, np.arange(samples), 32, cifar100_preprocessing(), seed, epoch).T)
 
 
 @pytest.mark.parametrize(("image_size", "tolerance"), [(32, 0), (48, 1e-5), (16, 1e-5)])
 @pytest.mark.parametrize("recipe", ["cifar100", "cifar10-resnet50"])
 def test_batched_augmentation_gives_torchvisions_pixels(tiny_cifar, recipe, image_size, tolerance):
     options = {"dataset_path": tiny_cifar, "recipe": recipe, "batch_size": 8, "image_size": image_size}
-    resident, per_image = loaders_for(**options), loaders_for(stock=True, **options)
+    resident, per_image = feed_for(**options), feed_for(stock=True, **options)
     for epoch in (1, 2, 3):
-        torch.testing.assert_close(
-            epoch_of(resident.train, epoch), epoch_of(per_image.train, epoch), rtol=0, atol=tolerance
-        )
+        torch.testing.assert_close(epoch_of(resident, epoch), epoch_of(per_image, epoch), rtol=0, atol=tolerance)
     torch.testing.assert_close(
-        list(resident.evaluation("test")), list(per_image.evaluation("test")), rtol=0, atol=tolerance
+        list(resident.source.evaluation_batches("test")),
+        list(per_image.source.evaluation_batches("test")),
+        rtol=0,
+        atol=tolerance,
     )
 
 
 def test_evaluation_shows_each_image_once_and_unaugmented(tmp_path):
     written = write_cifar(tmp_path / "data", "cifar100", train=20, test=7)
-    loaders = loaders_for(dataset_path=written.folder, batch_size=4)
+    loaders = feed_for(dataset_path=written.folder, batch_size=4)
     expected = torch.stack([NORMALISE(image) for image in written.images])
 
-    images, labels = map(torch.cat, zip(*loaders.evaluation("test"), strict=True))
+    images, labels = map(torch.cat, zip(*loaders.source.evaluation_batches("test"), strict=True))
     assert torch.equal(images, expected[20:])
     assert labels.tolist() == written.labels[20:].tolist()
 
-    images, labels = map(torch.cat, zip(*loaders.evaluation("train"), strict=True))
+    images, labels = map(torch.cat, zip(*loaders.source.evaluation_batches("train"), strict=True))
     sources = [next(i for i in range(20) if torch.equal(image, expected[i])) for image in images]
     assert len(set(sources)) == 7
     assert labels.tolist() == written.labels[sources].tolist()

@@ -11,7 +11,7 @@ from support import read, write_cifar
 from torchvision import datasets
 
 from ignite_bench import DataError
-from ignite_bench.workloads import choosing
+from ignite_bench.workloads import opening as workloads
 from ignite_bench.workloads.vision.datasets import opening
 
 
@@ -82,8 +82,8 @@ def test_offline_it_says_what_to_fetch_and_where_to_put_it():
 
 
 def test_a_run_looks_for_a_download_once(mirror, run, monkeypatch):
-    looks, look = [], choosing.download_if_missing
-    for module in (choosing, opening):
+    looks, look = [], opening.download_if_missing
+    for module in (workloads, opening):
         monkeypatch.setattr(module, "download_if_missing", lambda config: looks.append(None) or look(config))
     assert run(dataset_path="cifar100", model="small_models:tiny").dataset["train_samples"] == 10
     assert (len(looks), mirror.requests) == (1, 1)

@@ -17,7 +17,7 @@ from support import read
 
 from ignite_bench import ConfigError, DataError
 from ignite_bench.cli.main import main
-from ignite_bench.workloads.vision.datasets import reading
+from ignite_bench.workloads.vision.datasets import dataset
 from ignite_bench.workloads.vision.datasets.images import open_image
 
 
@@ -163,7 +163,7 @@ def test_cifar_has_its_class_names_also_in_its_archive(real_cifar, public_data):
 
 
 def test_slow_reading_shows_progress_unless_it_is_quiet(monkeypatch, capsys):
-    monkeypatch.setattr(reading, "SILENT_SECONDS", 0)
+    monkeypatch.setattr(dataset, "SILENT_SECONDS", 0)
     images(TRAIN, "{c}/{n}.png")
     read(".", quiet=True)
     assert capsys.readouterr().err == ""

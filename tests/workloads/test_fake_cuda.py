@@ -6,7 +6,7 @@ from support import read, resolved
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ignite_bench.kernels.lowering import lowered_conv2d
-from ignite_bench.workloads.vision.pipelines.loader import BatchFormat
+from ignite_bench.workloads.vision.pipelines.batch_format import BatchFormat
 from ignite_bench.workloads.vision.pipelines.plan import plain_plan
 from ignite_bench.workloads.vision.pipelines.resident import ResidentPipeline
 
@@ -17,16 +17,17 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.mark.parametrize("recipe", ["cifar100", "cifar10-resnet50", "imagenet-resnet50"])
 def test_the_resident_pipeline_stays_on_the_device(recipe):
-    config, data = resolved(recipe=recipe, batch_size=4)[0], read(None)
+    (config, workload), data = resolved(recipe=recipe, batch_size=4), read(None)
     format = BatchFormat(
         batch_size=4,
         image_size=config.image_size,
-        preprocessing=config.chosen_recipe.preprocessing,
+        preprocessing=workload.data.preprocessing,
         memory_format=torch.channels_last,
         device=CUDA,
     )
     with FakeTensorMode(allow_non_fake_inputs=True):
-        [(images, labels)] = ResidentPipeline(data.test, format).batches(plain_plan(4))
+        pipeline = ResidentPipeline(data.test, format)
+        [(images, labels)] = map(pipeline.augment, pipeline.batches(plain_plan(4)))
     assert (images.device, labels.device, images.shape[-1]) == (CUDA, CUDA, config.image_size)
     assert images.is_contiguous(memory_format=torch.channels_last)
 

@@ -15,7 +15,7 @@ from support import read, resolved, write_photos
 from ignite_bench import DataError, DeviceError
 from ignite_bench.cli.main import main
 from ignite_bench.workloads.vision.datasets.images import open_image
-from ignite_bench.workloads.vision.pipelines.shared_memory import free_shared_memory
+from ignite_bench.workloads.vision.pipelines.workers import free_shared_memory
 
 CLASSES = ("cat", "café noir", "dog")
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import epoch_of, loaders_for, read, write_cifar
+from support import epoch_of, feed_for, read, write_cifar
 
 from ignite_bench import DataError
 
@@ -84,7 +84,7 @@ def written(name="cifar100"):
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])
 def test_every_layout_gives_the_same_tensors_and_is_not_written_to(name, layout):
     cifar = written(name)
-    expected, fingerprint = epoch_of(loaders_for(dataset_path="flat", batch_size=50).train, 1), read("flat").fingerprint
+    expected, fingerprint = epoch_of(feed_for(dataset_path="flat", batch_size=50), 1), read("flat").fingerprint
     path = LAYOUTS[layout](cifar)
     before = {file: file.stat().st_mtime_ns for file in [Path(), *Path().rglob("*")]}
 
@@ -92,9 +92,7 @@ def test_every_layout_gives_the_same_tensors_and_is_not_written_to(name, layout)
     assert (data.num_classes, data.fingerprint) == (int(name[5:]), fingerprint)
     assert np.array_equal(np.concatenate([data.train.images, data.test.images]), cifar.images)
     assert np.array_equal(np.concatenate([data.train.labels, data.test.labels]), cifar.labels)
-    torch.testing.assert_close(
-        epoch_of(loaders_for(dataset_path=path, batch_size=50).train, 1), expected, rtol=0, atol=0
-    )
+    torch.testing.assert_close(epoch_of(feed_for(dataset_path=path, batch_size=50), 1), expected, rtol=0, atol=0)
     assert {file: file.stat().st_mtime_ns for file in [Path(), *Path().rglob("*")]} == before
 
 

@@ -72,10 +72,10 @@ class ViewingItsInput(nn.Linear):
 
 
 @pytest.mark.parametrize("model", [Viewing, ViewingItsInput(3072, 10)])
-def test_a_model_that_cannot_take_channels_last_runs_without_and_says_so(model, run):
+def test_a_model_that_cannot_take_channels_last_runs_without_and_says_so_if_it_has_convolutions(model, run):
     result = run(model=model)
     assert (result.config["channels_last"], result.config["lower_convs"]) == (False, False)
-    assert "channels_last and lower_convs are off" in result.warnings[0]
+    assert ("channels_last and lower_convs are off" in " ".join(result.warnings)) == (model is Viewing)
     with pytest.raises(ConfigError, match="Leave out --channels_last"):
         run(model=model, channels_last=True)
 

@@ -246,7 +246,7 @@ def with_a_spare():
 def test_an_unused_parameter_is_named_and_two_ranks_still_learn_the_same(two_ranks):
     [result, _] = two_ranks(as_a_rank, with_a_spare)
     assert result.step_losses == pytest.approx(plain_loop(with_a_spare, 4, ranks=2), rel=1e-5)
-    assert any("2 parameters got no gradient in a trial step (model.spare.weight" in text for text in result.warnings)
+    assert any("2 parameters got no gradient in a trial step (spare.weight" in text for text in result.warnings)
     assert result.arithmetic["model_reads_values"]  # DDP does, so a GPU's backlog would tell nothing
 
 
@@ -276,7 +276,7 @@ def test_a_factory_gets_the_path_if_it_takes_one():
         (tagging, {"lr": 1}, "--lr has no effect, as the workload builds its own optimizer"),
         (tagging, {"dataset_path": "here"}, "takes no dataset_path"),
         (tagging, {"batch_size": 25}, "larger than the training set of 24 samples"),
-        (tagging, {"evaluate": "end"}, "needs test_data"),
+        (tagging, {"evaluate": "end"}, "needs test samples"),
         (partial(tagging, count=None), {}, "unit tokens and no count"),
         (partial(tagging, data=DataLoader([1])), {}, "Give its .dataset"),
         (partial(tagging, data=iter([1])), {}, "read again in each epoch"),

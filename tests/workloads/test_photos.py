@@ -6,11 +6,12 @@ import pytest
 import torch
 from PIL import Image
 from scipy import stats
-from support import CPU, epoch_of, loaders_for, read, write_photos
+from support import CPU, epoch_of, feed_for, read, write_photos
 from torchvision import datasets, transforms
 
 from ignite_bench import ConfigError, DataError
 from ignite_bench.workloads.vision.datasets.images import open_image
+from ignite_bench.workloads.vision.pipelines.plan import photo_plan
 from ignite_bench.workloads.vision.pipelines.transforms import random_box
 from ignite_bench.workloads.vision.pipelines.workers import OnFault, Request, Workers
 
@@ -28,19 +29,21 @@ def photos():
 def test_evaluation_equals_torchvisions_image_folder(stock, photos):
     transform = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), *TO_TENSOR])
     expected = torch.utils.data.DataLoader(datasets.ImageFolder(photos / "val", transform), batch_size=2)
-    loaders = loaders_for(dataset_path=photos, batch_size=2, num_workers=0, stock=stock)
-    torch.testing.assert_close(list(loaders.evaluation("test")), list(expected), rtol=0, atol=0)
+    loaders = feed_for(dataset_path=photos, batch_size=2, num_workers=0, stock=stock)
+    torch.testing.assert_close(list(loaders.source.evaluation_batches("test")), list(expected), rtol=0, atol=0)
 
 
 def test_real_imagenet_files_train_on_torchvisions_pixels(public_data):
     reference = datasets.ImageFolder(public_data / "imagenet-sample/train")
     options = {"dataset_path": public_data / "imagenet-sample", "batch_size": 48, "num_workers": 0}
-    loader = loaders_for(fast_crops=False, **options).train
-    [(images, labels)], [(by_default, _)] = list(loader), list(loaders_for(**options).train)
+    loader = feed_for(fast_crops=False, **options)
+    [(images, labels)], [(by_default, _)] = epoch_of(loader), epoch_of(feed_for(**options))
     levels = (by_default - images).abs() * 255 * torch.tensor([0.229, 0.224, 0.225])[:, None, None]
     assert (round(levels.max().item()), 0 < levels.mean() < 0.05) == (1, True)
     flips = 0
-    for (index, seed), actual, label in zip(loader._plan_for_epoch(1).tolist(), images, labels, strict=True):
+    for (index, seed), actual, label in zip(
+        photo_plan(48, loader.source.shard.positions, 0, 1).tolist(), images, labels, strict=True
+    ):
         photo, expected_label = reference[index]
         box = random_box(photo.height, photo.width, random.Random(seed))
         expected = transforms.Compose(TO_TENSOR)(transforms.functional.resized_crop(photo, *box, [224, 224]))
@@ -78,8 +81,8 @@ def test_crops_have_torchvisions_distribution(size):
 
 def test_crops_change_with_the_epoch_and_not_with_the_ranks(photos):
     options = {"dataset_path": photos, "num_workers": 0, "image_size": 32}
-    whole = loaders_for(batch_size=4, **options).train
-    halves = [epoch_of(loaders_for(rank=rank, world_size=2, batch_size=2, **options).train, 1) for rank in (0, 1)]
+    whole = feed_for(batch_size=4, **options)
+    halves = [epoch_of(feed_for(rank=rank, world_size=2, batch_size=2, **options), 1) for rank in (0, 1)]
     assert torch.equal(torch.cat([halves[0][1][0], halves[1][1][0]]), epoch_of(whole, 1)[1][0])
     first, second = (torch.cat([images for images, _ in epoch_of(whole, epoch)]) for epoch in (1, 2))
     assert not any(torch.equal(one, other) for one in first for other in second)

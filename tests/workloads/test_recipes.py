@@ -8,7 +8,7 @@ import torchvision
 from PIL import Image
 from scipy import stats
 from small_models import is_trial
-from support import ROOT, learner_for, loaders_for, resolved, write_cifar, write_photos
+from support import ROOT, epoch_of, feed_for, learner_for, resolved, write_cifar, write_photos
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torchvision import transforms
@@ -38,13 +38,14 @@ def photos(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("recipe", [name for name, recipe in RECIPES.items() if not recipe.is_airbench])
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "fast" not in name])
 def test_the_model_and_the_optimizer_get_what_the_manual_says(recipe, photos, tmp_path, monkeypatch):
     seen = {}
 
     def small_stand_in(name, num_classes):
         model = nn.Sequential(nn.Conv2d(3, 2, 16, 16), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, num_classes))
-        model.register_forward_hook(lambda _, inputs, logits: seen.update(name=name, images=inputs[0], logits=logits))
+        model[0].register_forward_pre_hook(lambda _, inputs: seen.update(name=name, images=inputs[0]))
+        model[-1].register_forward_hook(lambda _, inputs, logits: seen.update(logits=logits))
         return model
 
     def watch(optimizer, *_):
@@ -84,7 +85,7 @@ def test_training_images_are_torchvisions_crops_of_the_padding_that_the_manual_n
     )
     normalise = transforms.Normalize(*(numbers(documented(recipe, row)) for row in ("mean", "std")))
     padded = torch.stack([normalise(transforms.ToTensor()(pad(Image.fromarray(pixels)))) for pixels in cifar.images])
-    [(images, labels)] = loaders_for(dataset_path=cifar.folder, recipe=recipe, batch_size=40, image_size=32).train
+    [(images, labels)] = epoch_of(feed_for(dataset_path=cifar.folder, recipe=recipe, batch_size=40, image_size=32))
     offsets, erased = set(), 0
     for image, label in zip(images, labels, strict=True):
         crops = padded[label::10].unfold(2, 32, 1).unfold(3, 32, 1).permute(0, 2, 3, 1, 4, 5)
@@ -97,7 +98,7 @@ def test_training_images_are_torchvisions_crops_of_the_padding_that_the_manual_n
 
 
 def test_the_synthetic_recipe_repeats_one_normal_batch_100_times_and_times_the_phases():
-    batches = list(loaders_for(recipe="synthetic-resnet50").train)
+    batches = epoch_of(feed_for(recipe="synthetic-resnet50"))
     images, labels = batches[0]
     assert (len(batches), images.shape) == (100, (32, 3, 224, 224))
     assert all(batch[0] is images for batch in batches)
@@ -111,14 +112,14 @@ def test_the_imagenet_recipes_model_and_optimizer(photos):
     for row, value in {"seed": config.seed, "precision": config.loss_scale, "reporting": config.log_every}.items():
         assert numbers(documented("imagenet-resnet50", row))[-1] == value
     torch.manual_seed(0)
-    model = workload.build_model(config)
+    model = workload.model()
     assert model.conv1.weight.shape == (64, 4, 7, 7)
     for conv, fans in ((model.conv1, (64 + 4) * 49), (model.layer4[0].conv2, (512 + 512) * 9)):
         bound = math.sqrt(6 / fans)
         assert stats.kstest(conv.weight.detach().flatten()[:9999], "uniform", (-bound, 2 * bound)).pvalue > 0.001
     assert stats.kstest(model.fc.weight.detach().flatten()[:9999], "truncnorm", (-2, 2, 0, 0.01)).pvalue > 0.001
 
-    groups = learner_for(model, config).optimizer.param_groups
+    groups = learner_for(model, config, workload=workload).optimizer.param_groups
     assert model.bn1.weight.dtype == torch.float16
     # 53 convolutions and the classifier; 53 batch norms with two parameters each, and the classifier's bias.
     assert [(len(group["params"]), group["weight_decay"]) for group in groups] == [(54, 1e-4), (107, 0)]
@@ -127,8 +128,8 @@ def test_the_imagenet_recipes_model_and_optimizer(photos):
 @pytest.mark.parametrize("source", ["photos", "cifar", "synthetic"])
 def test_the_imagenet_recipes_fourth_channel_is_zero(source, photos, tiny_cifar):
     path = {"photos": photos, "cifar": tiny_cifar}.get(source)
-    images, _ = next(
-        iter(loaders_for(recipe="imagenet-resnet50", dataset_path=path, batch_size=2, num_workers=0).train)
+    [(images, _)] = epoch_of(
+        feed_for(recipe="imagenet-resnet50", dataset_path=path, batch_size=2, num_workers=0, epoch_length=1)
     )
     assert images.shape == (2, 4, 224, 224)
     assert images.is_contiguous(memory_format=torch.channels_last)

@@ -27,7 +27,7 @@ def by_date(runs: Sequence[RunResult]) -> Page:
     groups = [peers for peers in gather_peers(runs, same_hardware=False) if any(r.value for r in peers.readings)]
     page = Page(heading="History", sentences=[], blocks=[], records=[], method=METHOD)
     for peers in groups:
-        _add(page, peers, f" ({peers.title})" * (len(groups) > 1))
+        _add(page, peers, f" ({peers.title})" if len(groups) > 1 else "")
     if left_out := sum(run.status != "completed" for run in runs):
         page.warnings.append(f"Left out: {units.count(left_out, 'result')} that did not complete.")
     page.sentences = page.sentences or ["No run completed."]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ignite_bench.common import units
 from ignite_bench.common.errors import ConfigError
-from ignite_bench.common.host import HOST_VARIABLE
 from ignite_bench.common.text import few
 from ignite_bench.comparison.gate import GATES, PASSED, REGRESSED, UNDECIDED, Check
 from ignite_bench.comparison.grouping.readings import (
@@ -21,6 +20,7 @@ from ignite_bench.comparison.grouping.readings import (
 from ignite_bench.comparison.outliers import FEWEST_FOR_A_SPREAD, TOLERANCE, Judgement, judge
 from ignite_bench.comparison.page import Block, Page, Point, table_of
 from ignite_bench.options.option import parse_option
+from ignite_bench.results.builder import HOST_VARIABLE
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 
@@ -134,7 +134,9 @@ def _block(peers: Peers, members: list[Member], judged: Judgement | None) -> Blo
         if m in notable
     ]
     header = ["host", "runs", peers.unit, "against its peers", "standing", "what differs"]
-    notes = [f"{len(members) - len(rows):,} more are in the CSV report and in --json."] * (len(members) > len(rows))
+    notes = (
+        [f"{len(members) - len(rows):,} more are in the CSV report and in --json."] if len(members) > len(rows) else []
+    )
     if judged and judged.spread is not None:
         notes.append(
             f"The median is {units.bare_rate(judged.reference)} {peers.unit} and the spread {judged.spread:.1%}, so a "
@@ -153,13 +155,14 @@ def _record(peers: Peers, member: Member) -> Record:
 
 
 def _sentences(peers: Peers, members: list[Member], names_the_work: bool) -> list[str]:
-    sentences, where = [], f" ({peers.title})" * names_the_work
+    sentences, where = [], f" ({peers.title})" if names_the_work else ""
     outliers = [member for member in members if member.standing in (FAILED, "slow", "fast")]
     for member in outliers[:MOST_NAMED]:
         gap = f"is {abs(member.gap or 0):.1%} {member.standing}er than its peers"
         cause = member.differs.rstrip(".") or "nothing that was recorded differs"
         sentences.append(f"{member.name} {'has failed' if member.standing == FAILED else gap}{where}: {cause}.")
-    sentences += [f"{len(outliers) - MOST_NAMED:,} more stand out."] * (len(outliers) > MOST_NAMED)
+    if len(outliers) > MOST_NAMED:
+        sentences.append(f"{len(outliers) - MOST_NAMED:,} more stand out.")
     if len(members) == 1 and not outliers:
         sentences.append(f"{members[0].name} has no peer{where}.")
     elif unsure := [member.name for member in members if member.standing == "cannot tell"]:

@@ -11,7 +11,7 @@ from ignite_bench.options.command_line import as_typed
 from ignite_bench.options.config import options_with, without
 from ignite_bench.options.option import Trait
 from ignite_bench.results.faults import gpu_facts
-from ignite_bench.results.labels import caveats_of, hardware_words, host_of, subject_of, unit_of
+from ignite_bench.results.labels import caveats_of, hardware_words, host_of, unit_of
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 
@@ -49,7 +49,7 @@ def gather_peers(runs: Sequence[RunResult], same_hardware: bool, free_tag: str |
             continue
         command = frozenset(without(Trait.OUTPUT | Trait.FREE_BY_REPEAT, run.given_options or {}).items())
         if not (peers := None if run.environment else by_command.get(command)):
-            key = _work(run, free_tag), hardware_words(run.environment) * same_hardware
+            key = _work(run, free_tag), hardware_words(run.environment) if same_hardware else None
             peers = groups.setdefault(key, Peers(_title(run, same_hardware), f"{unit_of(run)}/s"))
             by_command.setdefault(command, peers)
         speed = run.summary.get("samples_per_second") if run.status == "completed" else None
@@ -98,15 +98,15 @@ def _work(run: RunResult, free_tag: str | None) -> Hashable:
     """What follows the machine is a fact about the host, unless a sweep chose it."""
     settings = without(Trait.FOLLOWS_MACHINE, settings_of(run)) | (dict(run.sweep["setting"]) if run.sweep else {})
     settings["device"] = str(settings["device"]).partition(":")[0]
-    if run.config.get("own_engine"):  # only its tags say what it trains
+    if run.options.own_engine:  # only its tags say what it trains
         settings |= {f"tag {key}": value for key, value in (run.tags or {}).items() if key != free_tag}
     return unit_of(run), frozenset(settings.items())
 
 
 def _title(run: RunResult, with_hardware: bool) -> str:
-    batch, ranks = run.config.get("batch_size"), run.world_size
-    parts = [subject_of(run), run.config.get("precision"), batch and f"batch {batch}", ranks > 1 and f"{ranks} ranks"]
-    parts += [hardware_words(run.environment)] * with_hardware
+    batch, ranks = run.options.batch_size, run.world_size
+    parts = [run.options.subject, run.options.precision, batch and f"batch {batch}", ranks > 1 and f"{ranks} ranks"]
+    parts.append(with_hardware and hardware_words(run.environment))
     return (", ".join(map(str, filter(None, parts))) or "unnamed") + units.bracketed(caveats_of(run))
 
 
@@ -136,7 +136,7 @@ def _examined(run: RunResult, same_hardware: bool) -> Iterator[tuple[Hashable, s
     for figure in run.examination["figures"]:
         host, device = figure["host"], figure["device"]
         facts = known.get(host, {}) | known.get(f"{host} {device}", {})
-        title = figure["name"] + f", {facts.get('hardware')}" * same_hardware
+        title = f"{figure['name']}, {facts.get('hardware')}" if same_hardware else figure["name"]
         yield (
             title,
             title,

@@ -35,7 +35,7 @@ def by_tag(runs: Sequence[RunResult], tag: str) -> Page:
     groups = gather_peers([run for run in runs if run.status == "completed"], same_hardware=False, free_tag=tag)
     page = Page(heading=f"By {tag}", sentences=[], blocks=[], records=[], method=METHOD)
     for peers in groups:
-        _add(page, peers, tag, f" ({peers.title})" * (len(groups) > 1))
+        _add(page, peers, tag, f" ({peers.title})" if len(groups) > 1 else "")
     if left_out := sum(run.status != "completed" for run in runs):
         page.warnings.append(f"Left out: {units.count(left_out, 'result')} that did not complete.")
     page.sentences = page.sentences or [f"No work was done with two values of {tag}, so there is nothing to compare."]
@@ -78,7 +78,8 @@ def _add(page: Page, peers: Peers, tag: str, where: str) -> None:
         stated = gain.format(decimals_for(gain)) if outcome else "baseline"
         rows.append([value, len(own), units.bare_rate(level), stated, words, differs])
         points.append(Point(value, level, level / gain.value, outcome in ("faster", "slower")))
-        sentences += [f"{tag}={value} reaches {stated} times {tag}={first_value}{where}: {words}."] * bool(outcome)
+        if outcome:
+            sentences.append(f"{tag}={value} reaches {stated} times {tag}={first_value}{where}: {words}.")
     page.sentences += sentences[:MOST_NAMED]
     header = [f"tag {tag}", "runs", peers.unit, "ratio (95%)", "outcome", "what differs"]
     page.blocks.append(

@@ -14,13 +14,13 @@ from tqdm import tqdm
 from ignite_bench.common import units
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few, printable
-from ignite_bench.experiments.doctor.section import Section
-from ignite_bench.machine.cores import usable_cores
+from ignite_bench.experiments.doctor import Section
 from ignite_bench.machine.environment import describe_rank
+from ignite_bench.machine.resources import usable_cores
 from ignite_bench.options.config import RunConfig
 from ignite_bench.workloads.vision.datasets.cifar import CIFARS
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, Encoded, FileSplit, PixelSplit, bytes_of
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.images import open_images
 from ignite_bench.workloads.vision.datasets.opening import open_dataset
 

@@ -1,3 +1,6 @@
+"""Carrying out `doctor`, and its sections on the machine: devices, libraries, precisions and backends."""
+
+import importlib.util
 import os
 import sys
 from dataclasses import replace
@@ -6,24 +9,35 @@ from pathlib import Path
 
 import torch
 
-from ignite_bench.common import console
+from ignite_bench.common import text, units
 from ignite_bench.common.errors import DataError, RunError
 from ignite_bench.common.files import check_writable, expanded, new_result_path
+from ignite_bench.experiments.doctor import Section
 from ignite_bench.experiments.doctor.dataset import examine_dataset
-from ignite_bench.experiments.doctor.machine import examine_machine
 from ignite_bench.experiments.doctor.qualification import qualify
 from ignite_bench.experiments.doctor.rates import each_device_alone
-from ignite_bench.experiments.doctor.section import Section
 from ignite_bench.launch.placement import on_cpu_ranks, place
 from ignite_bench.launch.supervisor import supervise
-from ignite_bench.machine.devices import select_device
-from ignite_bench.machine.environment import describe_environment
+from ignite_bench.machine.apex_install import ApexState, apex_state, has_cuda_extensions
+from ignite_bench.machine.devices import (
+    TF32_GPUS,
+    has_backend,
+    has_half_hardware,
+    has_tf32,
+    select_device,
+    unsupported_gpu,
+)
+from ignite_bench.machine.environment import describe_device, describe_environment
 from ignite_bench.options.command_line import command_line
 from ignite_bench.options.config import RunConfig
 from ignite_bench.options.kinds import Tags
+from ignite_bench.options.precisions import PRECISIONS, PrecisionSpec
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.results.records import Examination
 from ignite_bench.results.result import RunResult
+from ignite_bench.workloads.vision.pipelines.workers import free_shared_memory
+
+EXTRAS = {"pyarrow": "parquet datasets", "timm": "--model timm:NAME", "pynvml": "GPU clocks, power and faults"}
 
 
 def examine(config: RunConfig, deep: bool) -> int:
@@ -35,7 +49,7 @@ def examine(config: RunConfig, deep: bool) -> int:
 
     def show(sections: list[Section]) -> bool:
         shown.extend(sections)
-        if reports and not console.show("".join(f"{section}\n\n" for section in sections)[:-1], sys.stdout):
+        if reports and not text.show("".join(f"{section}\n\n" for section in sections)[:-1], sys.stdout):
             raise RunError("Cannot write to standard output. Check where it leads.")
         return any(section.faults for section in sections)
 
@@ -46,15 +60,14 @@ def examine(config: RunConfig, deep: bool) -> int:
         exit_code = RunError.exit_code
     if output and not placement:
         gpus = range(torch.cuda.device_count() if config.device in (None, "cuda") else 0)
-        exit_code = RunError.exit_code * show(
-            each_device_alone(config, [torch.device("cuda", i) for i in gpus] or [device])
-        )
+        if show(each_device_alone(config, [torch.device("cuda", i) for i in gpus] or [device])):
+            exit_code = RunError.exit_code
     # Last, so that no other node waits for a deep check.
     if reports and config.dataset_path and show([examine_dataset(config, deep)]):
         exit_code = exit_code or DataError.exit_code
     if output:
         _as_result(shown, config, device).save(output, config.overwrite)
-        console.show(f"Stored in {output}. `compare --by host` holds it against other machines'.", sys.stdout)
+        text.show(f"Stored in {output}. `compare --by host` holds it against other machines'.", sys.stdout)
     return exit_code
 
 
@@ -80,3 +93,51 @@ def _as_result(sections: list[Section], config: RunConfig, device: torch.device)
         status="completed",
         examination=examination,
     )
+
+
+def examine_machine(device: torch.device) -> list[Section]:
+    environment = describe_environment(device)
+    devices = [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]
+    machine = Section("Devices")
+    for found in map(describe_device, devices):
+        detail = (
+            f"capability {found['capability']}" if "capability" in found else units.count(environment["cores"], "core")
+        )
+        machine.rows.append((found["device"], f"{found['name']}, {detail}, {units.memory(found['memory_bytes'])}"))
+    if len(devices) == 1:
+        machine.rows.append(("cuda", "no GPU found" if torch.backends.cuda.is_built() else "not in this PyTorch"))
+    if other := unsupported_gpu():
+        machine.rows.append(("Not supported", other))
+    free = free_shared_memory()
+    machine.rows.append(("Shared memory", "no limit found" if free is None else f"{units.memory(free)} free"))
+
+    versions = environment["versions"] | {"driver": environment["driver"]}
+    libraries = Section("Libraries", [(name, str(version)) for name, version in versions.items() if version])
+    libraries.rows.append(("Apex", _apex()))
+    for module, purpose in EXTRAS.items():
+        libraries.rows.append((module, f"{'' if importlib.util.find_spec(module) else 'not '}installed: {purpose}"))
+
+    precisions = [(name, _support(spec, device)) for name, spec in PRECISIONS.items()]
+    backends = [(name, _backend(name)) for name in ("nccl", "gloo")]
+    return [machine, libraries, Section(f"Precisions on {device}", precisions), Section("Backends", backends)]
+
+
+def _apex() -> str:
+    state = apex_state()
+    if state in (ApexState.MISSING, ApexState.UNRELATED):
+        return str(state.value)
+    return f"{state.value}; {'has' if has_cuda_extensions() else 'lacks'} the CUDA extensions for apex_sgd"
+
+
+def _support(spec: PrecisionSpec, device: torch.device) -> str:
+    if spec.counterpart and (device.type != "cuda" or apex_state() is not ApexState.WITH_AMP):
+        return f"no: needs apex.amp and a GPU; its counterpart is {spec.counterpart}"
+    if spec.tf32 and not has_tf32(device):
+        return f"no: needs {TF32_GPUS}"
+    return "emulated" if spec.half_type and not has_half_hardware(device, spec.half_type) else "in hardware"
+
+
+def _backend(name: str) -> str:
+    if not has_backend(name):
+        return "not in this PyTorch"
+    return "no: needs a GPU" if name == "nccl" and not torch.cuda.is_available() else "available"

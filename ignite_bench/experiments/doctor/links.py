@@ -8,7 +8,7 @@ import ignite.distributed as idist
 import torch
 import torch.distributed as dist
 
-from ignite_bench.experiments.doctor.section import Section
+from ignite_bench.experiments.doctor import Section
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import DeviceTimer
 

@@ -1,26 +1,30 @@
 """Qualifying a node: every rank multiplies matrices, then all sum vectors, and both are checked and timed."""
 
+import math
 import statistics
+from collections.abc import Callable
 
 import ignite.distributed as idist
 import torch
 import torch.distributed as dist
 
+from ignite_bench.experiments.doctor import Section
 from ignite_bench.experiments.doctor.links import examine_links
 from ignite_bench.experiments.doctor.rates import each_device_alone
-from ignite_bench.experiments.doctor.section import Section
-from ignite_bench.handlers.ranks import from_all_ranks
-from ignite_bench.handlers.repeats import time_repeats
-from ignite_bench.machine.cores import physical, share_of_this_rank
+from ignite_bench.handlers.ranks import barrier, from_all_ranks
+from ignite_bench.handlers.timers import DeviceTimer
 from ignite_bench.machine.devices import select_device
 from ignite_bench.machine.environment import describe_rank
+from ignite_bench.machine.resources import physical, share_of_this_rank
 from ignite_bench.machine.torch_state import torch_state
 from ignite_bench.options.config import RunConfig
-from ignite_bench.results.stragglers import slow_ranks
+from ignite_bench.results.faults import slow_ranks
 
 MATRIX_SIDE = {"cpu": 1024, "cuda": 8192}
 MATRIX_TYPES = {"cpu": {"fp32": torch.float32}, "cuda": {"fp32": torch.float32, "fp16": torch.float16}}
 MESSAGE_KIB = {"cpu": (4, 1024, 32 * 1024), "cuda": (4, 1024, 32 * 1024, 512 * 1024)}
+REPEATS = 7
+SECONDS_PER_REPEAT = 0.1
 
 
 def qualify(config: RunConfig) -> list[Section]:
@@ -83,3 +87,19 @@ def _all_reduce(device: torch.device, names: list[str]) -> Section:
 def bus_bandwidth(size_bytes: int, seconds: float, ranks: int) -> float:
     """As nccl-tests defines it: scaled by what each link must carry, so that it compares across numbers of ranks."""
     return size_bytes / seconds * 2 * (ranks - 1) / ranks
+
+
+def time_repeats(action: Callable[[], object], device: torch.device) -> list[float]:
+    """Seconds per call, in several repeats that all ranks start together and make equally long."""
+
+    def mean_of(calls: int) -> float:
+        barrier()
+        timer = DeviceTimer(device)
+        for _ in range(calls):
+            action()
+        timer.pause()
+        return timer.value() / calls
+
+    action()
+    calls = math.ceil(SECONDS_PER_REPEAT / max(from_all_ranks(mean_of(2))))
+    return [mean_of(calls) for _ in range(REPEATS)]

@@ -9,7 +9,7 @@ import torch
 
 from ignite_bench.common import units
 from ignite_bench.comparison.sides import machine_of
-from ignite_bench.experiments.doctor.section import Section
+from ignite_bench.experiments.doctor import Section
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.machine.devices import device_name, has_half_hardware, has_tf32
 from ignite_bench.machine.environment import describe_environment, describe_rank

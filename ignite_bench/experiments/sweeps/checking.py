@@ -5,21 +5,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from ignite_bench.common.errors import BenchError, CheckpointError
 from ignite_bench.common.files import expanded
 from ignite_bench.experiments.sweeps.folder import result_path
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep, setting_words
-from ignite_bench.launch.control import Control
 from ignite_bench.launch.interpreters import Interpreter
-from ignite_bench.launch.placement import LOOPBACK, ONE_CHILD, on_cpu_ranks, place, uses_a_gpu
+from ignite_bench.launch.placement import LOOPBACK, ONE_CHILD, Control, on_cpu_ranks, place, uses_a_gpu
 from ignite_bench.launch.supervisor import check_can_supervise, supervise
 from ignite_bench.machine.apex_install import check_apex
-from ignite_bench.machine.cores import RankShare, usable_cores
 from ignite_bench.machine.devices import select_device
+from ignite_bench.machine.resources import RankShare, usable_cores
 from ignite_bench.machine.torch_state import torch_state
-from ignite_bench.options.callables import is_from_python
+from ignite_bench.options.callables import identity
 from ignite_bench.options.config import RunConfig, options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.results.records import Record
@@ -27,8 +24,7 @@ from ignite_bench.runner.checkpointing.folder import holds_checkpoint
 from ignite_bench.runner.resolution import resolve
 from ignite_bench.training.passes.choosing import choose_passes
 from ignite_bench.training.passes.table import PASSES
-from ignite_bench.workloads.choosing import checked_model, fetch_workload, open_workload
-from ignite_bench.workloads.workload import OpenWorkload
+from ignite_bench.workloads.model import checked_model
 
 
 def check_every_combination(sweep: Sweep, interpreters: Mapping[str | None, Interpreter]) -> list[Record]:
@@ -74,7 +70,7 @@ class _Checker:
 
     def __init__(self, cpu_command: Callable[[], str]) -> None:
         self._cpu_command = cpu_command
-        self._workloads: dict[object, OpenWorkload] = {}
+        self._kept: dict[object, object] = {}
         self._models: dict[object, Record] = {}
 
     def check(self, asked: RunConfig) -> Record:
@@ -85,30 +81,15 @@ class _Checker:
         )
         ranks, here = (placement.world_size, len(placement.ranks)) if placement else (1, 1)
         share = RankShare(select_device(asked.device), max(1, usable_cores() // here), ranks, here)
-        settings, workload = resolve(asked, share, self._open)
-        model_key = _identity(settings.subject), settings.inference
-        shape = settings.image_size, settings.num_classes, settings.recipe, settings.batch_size == 1, settings.sync_bn
+        settings, workload = resolve(asked, share, self._kept)
+        work = [
+            getattr(settings, name) for name in options_with(Trait.WORK) if name not in ("batch_size", "accumulate")
+        ]
+        shape = *map(identity, (settings.subject, *work)), settings.batch_size == 1, settings.sync_bn
         asked_for = tuple(each.name for each in PASSES if each.is_speed_up and each.was_asked_for(asked))
-        if (trial := (model_key, *shape, asked_for)) not in self._models:
+        if (trial := (*shape, asked_for)) not in self._models:
             with torch_state(RunConfig(), share.device):
-                model, self._models[trial] = checked_model(workload, settings, share.device)
+                model, self._models[trial], _ = checked_model(workload, settings, share.device)
                 if asked_for:  # a default is never refused
                     choose_passes(model, workload, settings, asked, share.device)
         return self._models[trial]
-
-    def _open(self, config: RunConfig, device: torch.device) -> OpenWorkload:
-        generated = config.recipe, config.num_classes, config.global_batch_size, config.epoch_length, device.type
-        labels = [getattr(config, name) for name in options_with(Trait.PICKS_LABELS)]
-        key: object = (
-            (config.dataset_path, config.dataset, config.skip_corrupt, *labels) if config.dataset_path else generated
-        )
-        if config.workload:  # it holds the model, whose layers get their modes when it is built
-            key = _identity(config.workload), config.dataset_path, config.inference
-        if key not in self._workloads:
-            fetch_workload(config)
-            self._workloads = {key: open_workload(config, device, only_to_check=True)}
-        return self._workloads[key]
-
-
-def _identity(subject: object) -> object:
-    return id(subject) if is_from_python(subject) else subject

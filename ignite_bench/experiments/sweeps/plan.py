@@ -87,7 +87,7 @@ class Sweep:
         budget = own.get("budget", DEFAULT_BUDGET if "within" in own else None)
         return cls(
             configs=configs * len(pythons),
-            swept=["python"] * (len(pythons) > 1) + [name for name, values in axes.items() if len(values) > 1],
+            swept=[name for name, values in ({"python": pythons} | axes).items() if len(values) > 1],
             pythons=[python for python in pythons for _ in configs],
             repeats=repeats,
             most_repeats=most // (len(configs) * len(pythons)) if budget else repeats,
@@ -132,8 +132,7 @@ class Sweep:
         """What sets each combination apart."""
         subjects = list({id(config.subject): config.subject for config in self.configs}.values())
         values = (
-            config.to_dict()
-            | {"workload" if config.workload else "model": _model_label(config.subject, subjects), "python": python}
+            config.to_dict() | {config.subject_option: _model_label(config.subject, subjects), "python": python}
             for config, python in zip(self.configs, self.pythons, strict=True)
         )
         return [{name: each[name] for name in self.swept} for each in values]
@@ -143,13 +142,12 @@ class Sweep:
         for repeat, (position, config) in in_turn(enumerate(self.configs), repeats or self.repeats):
             words = re.sub(r"[^A-Za-z0-9_.=-]+", "-", setting_words(self.settings[position], "-"))[:100]
             name = "-".join(filter(None, (f"{position + 1:0{digits}}", words.strip("-"), f"repeat{repeat + 1}")))
-            seed: Any = config.chosen_recipe.defaults["seed"] if config.seed is None else config.seed
             tag = SweepPlace(
                 id=identity, position=position, repeat=repeat, repeats=self.repeats, setting=self.settings[position]
             )
             if self.budget:  # it may end after any repeat, so none is missing
                 tag |= {"repeats": 1, "sequential": self.within is not None}
-            config = replace(config, seed=seed + repeat, **_own_paths(config, name))
+            config = replace(config, seed=config.first_seed + repeat, **_own_paths(config, name))
             yield PlannedRun(config, name, tag, self.pythons[position])
 
 

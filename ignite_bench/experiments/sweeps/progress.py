@@ -7,8 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from ignite_bench.common import units
-from ignite_bench.common.console import show
-from ignite_bench.common.text import printable
+from ignite_bench.common.text import printable, show
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep
 from ignite_bench.results.labels import caveats_of, unit_of
 from ignite_bench.results.result import RunResult

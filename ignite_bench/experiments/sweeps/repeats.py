@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ignite_bench.experiments.sweeps.plan import PlannedRun
 from ignite_bench.experiments.sweeps.progress import SweepProgress
 from ignite_bench.experiments.trials import Trial, run_trial
-from ignite_bench.experiments.turns import TOO_LARGE, DoNotFit, obstacle_to_turns, take_turns
+from ignite_bench.experiments.turns import TOO_LARGE, run_group
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
 from ignite_bench.results.result import RunResult
@@ -20,36 +20,31 @@ class Repeats:
 
     def run(self, runs: list[PlannedRun]) -> None:
         together = [run for run in runs if run.tag["position"] not in self._too_large_alone]
-        done = self._in_turns(together) if self._takes_turns and len(together) > 1 else []
+        if not self._takes_turns or len(together) < 2:
+            together = []
+        else:
+            self._in_turns(together)
         for run in runs:
-            if run not in done:
-                self._progress.start([run])
-                self._progress.finish([run], [self._alone(run)])
+            if run not in together:
+                self._alone(run)
 
-    def _in_turns(self, runs: list[PlannedRun]) -> list[PlannedRun]:
-        """Gives those that are done."""
+    def _in_turns(self, runs: list[PlannedRun]) -> None:
+        def alone(number: int) -> None:
+            if self._alone(runs[number]).status == "out_of_memory":
+                self._too_large_alone.add(runs[number].tag["position"])
+            elif self._takes_turns:
+                self.give_up_turns(TOO_LARGE)
+
         trials = list(map(self._trial_for, runs))
-        if obstacle := obstacle_to_turns(trials):
-            return self.give_up_turns(obstacle)
-        self._progress.start(runs)
-        try:
-            results = take_turns(trials)
-        except DoNotFit:
-            return self.give_up_turns(TOO_LARGE)
-        for number, run in enumerate(runs):
-            if results[number].status == "out_of_memory":  # which may be for the others' sake
-                results[number] = self._alone(run)
-                if results[number].status == "out_of_memory":
-                    self._too_large_alone.add(run.tag["position"])
-                elif self._takes_turns:
-                    self.give_up_turns(TOO_LARGE)
-        self._progress.finish(runs, results)
-        return runs
+        results = run_group(trials, alone, lambda: self._progress.start(runs), self.give_up_turns)
+        if in_turns := [(run, result) for run, result in zip(runs, results, strict=True) if result]:
+            self._progress.finish(*zip(*in_turns, strict=True))
 
     def _alone(self, run: PlannedRun) -> RunResult:
-        return run_trial(self._trial_for(run), fields={"notices": self._notices})
+        self._progress.start([run])
+        self._progress.finish([run], [result := run_trial(self._trial_for(run), fields={"notices": self._notices})])
+        return result
 
-    def give_up_turns(self, cause: str) -> list[PlannedRun]:
+    def give_up_turns(self, cause: str) -> None:
         self._takes_turns, self._notices = False, [notice("no_turns", cause=cause)]
         self._progress.warn(self._notices[0]["text"])
-        return []

@@ -11,14 +11,13 @@ from itertools import chain, groupby
 from pathlib import Path
 
 from ignite_bench.common import units
-from ignite_bench.common.console import show
 from ignite_bench.common.errors import RunError
 from ignite_bench.common.files import expanded
 from ignite_bench.common.signals import StopSignals
+from ignite_bench.common.text import show
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments.sweeps.checking import check_checkpoints_are_own, check_every_combination
-from ignite_bench.experiments.sweeps.crew import Crew, assembled, on_these_nodes
 from ignite_bench.experiments.sweeps.folder import (
     Finished,
     clear,
@@ -27,12 +26,12 @@ from ignite_bench.experiments.sweeps.folder import (
     result_path,
     with_model_identity,
 )
+from ignite_bench.experiments.sweeps.nodes import SweepNodes, connected_nodes, current_allocation, on_these_nodes
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep
 from ignite_bench.experiments.sweeps.progress import SweepProgress
 from ignite_bench.experiments.sweeps.repeats import Repeats
 from ignite_bench.experiments.trials import Trial
 from ignite_bench.launch.interpreters import Interpreter, other_interpreter
-from ignite_bench.launch.nodes import current_allocation
 from ignite_bench.launch.start import check_other_outputs
 from ignite_bench.options.callables import is_from_python
 from ignite_bench.options.config import RunConfig
@@ -58,16 +57,16 @@ def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison | None:
         interpreters: Interpreters = {
             name: cleanup.enter_context(other_interpreter(name, has_callables)) for name in names
         }
-        crew = cleanup.enter_context(assembled(sweep, allocation)) if allocation else None
-        if crew and not crew.leads:
-            crew.follow(sweep, interpreters)
+        nodes = cleanup.enter_context(connected_nodes(sweep, allocation)) if allocation else None
+        if nodes and not nodes.leads:
+            nodes.follow(sweep, interpreters)
             return None
         folder = folder or (expanded(sweep.shared.output) if sweep.shared.output else None)
-        return _lead(sweep, folder, interpreters, crew, deadline)
+        return _lead(sweep, folder, interpreters, nodes, deadline)
 
 
 def _lead(
-    sweep: Sweep, folder: Path | None, interpreters: Interpreters, crew: Crew | None, deadline: float
+    sweep: Sweep, folder: Path | None, interpreters: Interpreters, nodes: SweepNodes | None, deadline: float
 ) -> Comparison:
     has_callables = any(is_from_python(config.subject) for config in sweep.configs)
     if has_callables:
@@ -93,8 +92,8 @@ def _lead(
             clear(folder)
         note_whether_it_measures(folder, True)
     progress.announce(folder)
-    repeats = Repeats(sweep.turns, partial(_trial, folder, interpreters, finished, crew), progress)
-    if crew and crew.size > 1 and sweep.turns and len(sweep.configs) > 1:
+    repeats = Repeats(sweep.turns, partial(_trial, folder, interpreters, finished, nodes), progress)
+    if nodes and nodes.size > 1 and sweep.turns and len(sweep.configs) > 1:
         repeats.give_up_turns("they span several nodes")
     try:
         for runs in chain([first], rounds):
@@ -131,12 +130,12 @@ def _rounds(sweep: Sweep, finished: Finished, deadline: float, progress: SweepPr
 
 
 def _trial(
-    folder: Path | None, interpreters: Interpreters, finished: Finished, crew: Crew | None, run: PlannedRun
+    folder: Path | None, interpreters: Interpreters, finished: Finished, nodes: SweepNodes | None, run: PlannedRun
 ) -> Trial:
     keep = partial(finished.__setitem__, run.place)
     given, interpreter = run.config.given_options(), interpreters.get(run.python)
     trial = Trial(_with_files(run, folder), run.label, given, run.tag, interpreter, keep)
-    return crew.summon(trial) if crew else trial
+    return nodes.announce(trial) if nodes else trial
 
 
 def _with_files(run: PlannedRun, folder: Path | None) -> RunConfig:

@@ -6,18 +6,18 @@ from math import prod
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments.tuning.answer import AccuracyCheck, Findings
-from ignite_bench.experiments.tuning.field import Field
+from ignite_bench.experiments.tuning.candidates import Candidates
 from ignite_bench.experiments.tuning.folder import changes_of
 from ignite_bench.experiments.tuning.knobs import KNOBS, Changes
-from ignite_bench.experiments.tuning.races import label_of
+from ignite_bench.experiments.tuning.trial_runner import label_of
 from ignite_bench.results.result import RunResult
 
 MOST_UNEQUAL = 1.25  # a larger batch drops more of an epoch's last samples
 
 
-def keep_what_holds(field: Field, best: Changes, findings: Findings) -> Changes:
+def keep_what_holds(candidates: Candidates, best: Changes, findings: Findings) -> Changes:
     """Tries all the changes to learning, then fewer, the fastest first."""
-    start = changes_of(field.start)
+    start = changes_of(candidates.start)
     risky = [name for name in best if KNOBS[name].changes_learning and best[name] != start.get(name)]
     choices = [kept for count in range(1, len(risky) + 1) for kept in combinations(risky, count)]
     choices.sort(key=lambda kept: prod(findings.gains.get((name,), 1) for name in kept), reverse=True)
@@ -25,17 +25,17 @@ def keep_what_holds(field: Field, best: Changes, findings: Findings) -> Changes:
         changes = start | {name: value for name, value in best.items() if name in kept or name not in risky}
         if not kept:
             break
-        check = _check(field, start, changes, label_of({name: best[name] for name in kept}))
+        check = _check(candidates, start, changes, label_of({name: best[name] for name in kept}))
         findings.accuracy_checks.append(check)
         if check.holds:
             break
     return changes
 
 
-def _check(field: Field, start: Changes, changes: Changes, label: str) -> AccuracyCheck:
-    plan = field.track.plan
+def _check(candidates: Candidates, start: Changes, changes: Changes, label: str) -> AccuracyCheck:
+    plan = candidates.runner.plan
     points = plan.max_accuracy_drop or 0
-    sides = [[_trained(field, side, repeat) for repeat in range(plan.repeats)] for side in (start, changes)]
+    sides = [[_trained(candidates, side, repeat) for repeat in range(plan.repeats)] for side in (start, changes)]
     if failed := next((run for side in sides for run in side if run.status != "completed"), None):
         return AccuracyCheck(
             label, points, None, holds=False, failure=f"{label_of(changes_of(failed))}: {failed.error}"
@@ -50,10 +50,12 @@ def _check(field: Field, start: Changes, changes: Changes, label: str) -> Accura
     return AccuracyCheck(label, points, change, holds=(change.value if change.low is None else change.low) >= -points)
 
 
-def _trained(field: Field, changes: Changes, repeat: int) -> RunResult:
-    if (result := field.trials.of("accuracy", changes).get(repeat)) is None:
-        field.track.budget.say(f"Training {label_of(changes)} to the end, {repeat + 1} of {field.track.plan.repeats}")
-        result = field.track.alone(field.track.trial(changes, repeat, evaluate="end", target_accuracy=None))
+def _trained(candidates: Candidates, changes: Changes, repeat: int) -> RunResult:
+    if (result := candidates.trials.of("accuracy", changes).get(repeat)) is None:
+        candidates.runner.budget.say(
+            f"Training {label_of(changes)} to the end, {repeat + 1} of {candidates.runner.plan.repeats}"
+        )
+        result = candidates.runner.alone(candidates.runner.trial(changes, repeat, evaluate="end", target_accuracy=None))
         assert result
-        field.trials.add("accuracy", result, changes, repeat)
+        candidates.trials.add("accuracy", result, changes, repeat)
     return result

@@ -1,5 +1,6 @@
 """What `tune` found, and its text."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +13,14 @@ from ignite_bench.comparison.intervals import Estimate, next_value
 from ignite_bench.comparison.rows import Row, decimals_for
 from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments.sweeps.plan import setting_words
+from ignite_bench.experiments.tuning.folder import ANSWER
 from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, learning_the_same
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.command_line import python_call, runnable_command
 from ignite_bench.results.result import RunResult
 
 NEAR_THE_BEST = 0.95
-NOTABLE_WARM_UP_SECONDS = 5
+NOTABLE_SECONDS = 5  # of warm-up
 NO_TIME = "the budget left no time to race and confirm it"
 
 
@@ -136,8 +138,8 @@ class Tuning:
         expect = f"Expect {units.rate(rate.value, row.side.unit)}{spread} from"
         if row.speed_up:
             longer = row.side.typical.warmup_seconds - self._rows[0].side.typical.warmup_seconds
-            warm_up = f" Its warm-up takes {longer:.0f} s longer, outside the clock." * (
-                longer > NOTABLE_WARM_UP_SECONDS
+            warm_up = (
+                f" Its warm-up takes {longer:.0f} s longer, outside the clock." if longer > NOTABLE_SECONDS else ""
             )
             return [f"The fastest setting found {_against_the_start(row)}.{warm_up}", f"{expect}:"]
         if len(self._sides) == 1:
@@ -167,7 +169,7 @@ class Tuning:
             if all(name in self.changes for name in names):
                 words = setting_words({name: self.changes[name] for name in names})
                 what = "the outputs" if self._plan.config.inference else "what is learned"
-                note = f"  changes {what}" * any(KNOBS[name].changes_learning for name in names)
+                note = f"  changes {what}" if any(KNOBS[name].changes_learning for name in names) else ""
                 lines.append(f"  {words:<28}{gain:5.2f}x{note}")
         return ["What each change gave when it was made, in short races with no interval:", *lines] if lines else []
 
@@ -176,7 +178,7 @@ class Tuning:
         if self._plan.config.inference or self._sides[0] | learning_the_same(self.changes) == self.changes:
             return lines
         if not lines:
-            rate = " The learning rate does not follow the batch." * ("batch_size" in self.changes)
+            rate = " The learning rate does not follow the batch." if "batch_size" in self.changes else ""
             lines.append(wrapped(f"Accuracy was not checked; --max_accuracy_drop does that.{rate}"))
         if 2 in self._faster:
             lines.append(wrapped(f"With only the changes that learn the same, it {_against_the_start(self._rows[2])}:"))
@@ -196,7 +198,7 @@ class Tuning:
             rates = ", ".join(f"{size:,}: {gain:.0%}" for size, gain in gains.items())
             then, now = (each | {"batch_size": 0} for each in (self._findings.batch_setting, self.changes))
             setting = setting_words({name: value for name, value in then.items() if name != "batch_size"})
-            where = f", measured with {setting or 'no other change'}" * (then != now)
+            where = f", measured with {setting or 'no other change'}" if then != now else ""
             sentences.append(f"The smallest batch within 5% of the best rate is {self.knee:,} ({rates}){where}.")
         if largest := self._findings.largest_batch:
             sentences.append(f"The largest batch that ran is {largest.size:,}; {_limit_words(largest)}.")
@@ -251,3 +253,16 @@ def _accuracy_words(check: AccuracyCheck) -> str:
     if check.change.excludes(-check.allowed_points) is False:
         return f"{stated}. That may be over {check.allowed_points:g}, so it is left out; more --repeats would tell."
     return f"{stated}. That is over the {check.allowed_points:g} allowed, so it is left out."
+
+
+def tuned_comparison(source: object) -> Comparison | None:
+    """Its confirmation, or else its starting point, with its answer. None if the source is no tuning."""
+    if isinstance(source, Tuning):
+        return Comparison(gather([source.comparison]), tuning=str(source))
+    if not isinstance(source, str | os.PathLike):
+        return None
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (these two never raise)
+    if not (os.path.isfile(folder / ANSWER) and os.path.isdir(folder / "start")):  # noqa: PTH112, PTH113
+        return None
+    stage = "confirmation" if any(folder.glob("confirmation/*.json")) else "start"
+    return Comparison(gather([folder / stage]), tuning=(folder / ANSWER).read_text("utf-8", "replace").rstrip())

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
-from ignite_bench.common.console import show
-from ignite_bench.common.text import printable
+from ignite_bench.common.text import printable, show
 from ignite_bench.results.result import RunResult
 
 CLOSING_SECONDS = 4  # for this process's own start, and for ending the last trials

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ignite_bench.options.capturing import obstacle_to_capture
+from ignite_bench.options.config import StoredOptions
+from ignite_bench.options.rules import obstacle_to_capture
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 
@@ -21,12 +22,12 @@ class Position:
     varied: tuple[str, ...]
 
     @property
-    def config(self) -> Record:
-        return self.leader.config
+    def options(self) -> StoredOptions:
+        return self.leader.options
 
     @property
     def is_on_cpu(self) -> bool:
-        return bool(self.config["device"] == "cpu")
+        return self.options.device == "cpu"
 
     @property
     def cores(self) -> int:
@@ -52,29 +53,31 @@ def speed(result: RunResult) -> float:
 
 def _precisions(at: Position) -> Moves:
     devices, names = at.start.environment["devices"], ["fp32"]
-    names += ["tf32"] * all(device.get("has_tf32") for device in devices)
+    if all(device.get("has_tf32") for device in devices):
+        names.append("tf32")
     for half_type, name in (("bfloat16", "amp-bf16"), ("float16", "amp-fp16")):
-        names += [name] * all(half_type in device["half_types"] for device in devices)
-    others = [{"precision": name} for name in names if name != at.config["precision"]]
+        if all(half_type in device["half_types"] for device in devices):
+            names.append(name)
+    others = [{"precision": name} for name in names if name != at.options.precision]
     return others or "this device has no hardware for another"
 
 
 def _batches(at: Position) -> Moves:
-    return [{"batch_size": size} for size in (2 * at.config["batch_size"], at.config["batch_size"] // 2) if size]
+    return [{"batch_size": size} for size in (2 * at.options.batch_size, at.options.batch_size // 2) if size]
 
 
 def _workers(at: Position) -> Moves:
-    if at.config["resident_data"]:
+    if at.options.resident_data:
         return "the data stays on the device"
-    if not at.start.config["num_workers"] and at.share_of("loader_seconds") < NOTABLE_SHARE:
+    if not at.start.options.num_workers and at.share_of("loader_seconds") < NOTABLE_SHARE:
         return f"loading takes under {NOTABLE_SHARE:.0%} of the time"
     if not at.is_on_cpu and at.leader.summary.get("limited_by") == "device":
         return "the GPU never waits for a batch"
-    now = at.config["num_workers"]
+    now = at.options.num_workers
     counts = sorted({now // 2, min(2 * now or 1, at.cores), at.cores // 2, at.cores} - {now})
     if at.is_on_cpu and "threads" in at.varied:  # workers and threads compete for the same cores
         threads = {count: max(1, at.cores - count) for count in counts}
-        shared = {count: number for count, number in threads.items() if number != at.config["threads"]}
+        shared = {count: number for count, number in threads.items() if number != at.options.threads}
         alone = [{"num_workers": count} for count in counts if count <= at.cores // 2 or count not in shared]
         return [{"num_workers": count, "threads": number} for count, number in shared.items()] + alone
     return [{"num_workers": count} for count in counts]
@@ -83,40 +86,40 @@ def _workers(at: Position) -> Moves:
 def _threads(at: Position) -> Moves:
     if not at.is_on_cpu:
         return "the model runs on a GPU"
-    now = at.config["threads"]
+    now = at.options.threads
     counts = sorted({max(1, now // 2), min(2 * now, at.cores)} - {now})
     return [{"threads": count} for count in counts] or "a rank has one core"
 
 
 def _layout(name: str) -> Callable[[Position], Moves]:
     def moves(at: Position) -> Moves:
-        is_open = at.start.config["stock"] or "channels_last" not in at.varied  # else it is on where it applies
-        if not (is_open or at.start.config["channels_last"]):
+        is_open = at.start.options.stock or "channels_last" not in at.varied  # else it is on where it applies
+        if not (is_open or at.start.options.channels_last):
             return "the model has no convolution that could use it"
-        return [{name: not at.config[name]}]
+        return [{name: not getattr(at.options, name)}]
 
     return moves
 
 
 def _compile(at: Position) -> Moves:
-    modes = [False, "default"] if at.is_on_cpu or at.config["cuda_graph"] else [False, "default", "reduce-overhead"]
-    return [{"compile": mode} for mode in modes if mode != at.config["compile"]]
+    modes = [False, "default"] if at.is_on_cpu or at.options.cuda_graph else [False, "default", "reduce-overhead"]
+    return [{"compile": mode} for mode in modes if mode != at.options.compile]
 
 
 def _cuda_graph(at: Position) -> Moves:
     if at.is_on_cpu:
         return "it needs a GPU"
-    if obstacle := obstacle_to_capture(at.config):
+    if obstacle := obstacle_to_capture(at.options):
         return f"it cannot capture {obstacle.partition('. ')[0]}"
-    return [{"cuda_graph": not at.config["cuda_graph"]}]
+    return [{"cuda_graph": not at.options.cuda_graph}]
 
 
 def _syncs(at: Position) -> Moves:
-    if at.start.world_size == 1 or not at.config["sync"]:
+    if at.start.world_size == 1 or not at.options.sync:
         return "no ranks exchange gradients"
     if at.share_of("resident_seconds", less="solo_seconds") < NOTABLE_SHARE:
         return f"communication takes under {NOTABLE_SHARE:.0%} of the time"
-    return [{"sync": name} for name in ("allreduce", "fp16", "powersgd", "partial") if name != at.config["sync"]]
+    return [{"sync": name} for name in ("allreduce", "fp16", "powersgd", "partial") if name != at.options.sync]
 
 
 KNOBS = {

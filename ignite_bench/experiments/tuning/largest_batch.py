@@ -3,28 +3,27 @@
 import math
 
 from ignite_bench.experiments.tuning.answer import LargestBatch
-from ignite_bench.experiments.tuning.field import MARGIN, Field
+from ignite_bench.experiments.tuning.candidates import MARGIN, Candidates
 from ignite_bench.experiments.tuning.folder import changes_of
 from ignite_bench.experiments.tuning.knobs import Changes, speed
-from ignite_bench.experiments.tuning.memory import room_bytes
-from ignite_bench.experiments.tuning.races import briefly
 from ignite_bench.experiments.tuning.search import most_samples_in_a_batch
+from ignite_bench.experiments.tuning.trial_runner import briefly, room_bytes
 from ignite_bench.results.result import RunResult
 
 CLOSE_ENOUGH = 1.1
 ONE_STEP = 1e-9  # seconds
 
 
-def find_largest_batch(field: Field, best: Changes, spare: float) -> LargestBatch:
-    budget, like = field.track.budget, field.latest(best) or field.start
-    most_samples = most_samples_in_a_batch(field.start) or math.inf
+def find_largest_batch(candidates: Candidates, best: Changes, spare: float) -> LargestBatch:
+    budget, like = candidates.runner.budget, candidates.latest(best) or candidates.start
+    most_samples = most_samples_in_a_batch(candidates.start) or math.inf
     while True:
-        fits, fails = _bounds(field, best, like)
-        expected = field.memory(like).batch_at(room_bytes(like))
+        fits, fails = _bounds(candidates, best, like)
+        expected = candidates.memory(like).batch_at(room_bytes(like))
         # Only on a GPU is it safe to try what may not fit.
-        guess = expected if like.config["device"] == "cpu" else max(expected, fits * CLOSE_ENOUGH**2)
+        guess = expected if like.options.device == "cpu" else max(expected, fits * CLOSE_ENOUGH**2)
         limits = {"memory": guess if guess < fails else math.sqrt(fits * fails), "data": most_samples}
-        limits["budget"] = _affordable(field, like, budget.left - spare)
+        limits["budget"] = _affordable(candidates, like, budget.left - spare)
         size = _rounded(min(limits.values()))
         if fails <= fits * CLOSE_ENOUGH + 1:
             return LargestBatch(fits, "memory", int(fails))
@@ -33,31 +32,31 @@ def find_largest_batch(field: Field, best: Changes, spare: float) -> LargestBatc
             return LargestBatch(fits, limit, None if fails == math.inf else int(fails), expected)
         budget.say(f"Trying whether batch {size:,} fits")
         changes = best | {"batch_size": size}
-        warmup_steps = 2 if like.config["cuda_graph"] or like.config["sync"] == "powersgd" else 1
-        trial = field.track.trial(changes, **briefly(ONE_STEP), warmup_steps=warmup_steps)
-        if (result := field.track.alone(trial, budget.left - spare)) is None:
+        warmup_steps = 2 if like.options.cuda_graph or like.options.sync == "powersgd" else 1
+        trial = candidates.runner.trial(changes, **briefly(ONE_STEP), warmup_steps=warmup_steps)
+        if (result := candidates.runner.alone(trial, budget.left - spare)) is None:
             return LargestBatch(fits, "budget", None, expected)
-        field.trials.add("fit", result, changes, field.trials.next_number("fit"))
+        candidates.trials.add("fit", result, changes, candidates.trials.next_number("fit"))
         if result.status not in ("completed", "diverged", "out_of_memory"):
             return LargestBatch(fits, "failure", size)
 
 
-def _bounds(field: Field, best: Changes, like: RunResult) -> tuple[int, float]:
+def _bounds(candidates: Candidates, best: Changes, like: RunResult) -> tuple[int, float]:
     results = [
         result
-        for result in (*field.trials.by_stage["search"], *field.trials.by_stage["fit"])
+        for result in (*candidates.trials.by_stage["search"], *candidates.trials.by_stage["fit"])
         if changes_of(result) | {"batch_size": 0} == best | {"batch_size": 0}
     ]
-    fitting = [result.config["batch_size"] for result in results if speed(result) or result.status == "diverged"]
-    fits = max([like.config["batch_size"], *fitting])
+    fitting = [result.options.batch_size for result in results if speed(result) or result.status == "diverged"]
+    fits = max([like.options.batch_size, *fitting])
     failing = [changes_of(result).get("batch_size", 0) for result in results if result.status == "out_of_memory"]
     return fits, min((size for size in failing if size > fits), default=math.inf)
 
 
-def _affordable(field: Field, like: RunResult, seconds: float) -> float:
+def _affordable(candidates: Candidates, like: RunResult, seconds: float) -> float:
     """A trial's cost is a line in its batch."""
-    one, two = (MARGIN * field.track.budget.cost(like, 0, scale) for scale in (1, 2))
-    return float(like.config["batch_size"] * (1 + (seconds - one) / (two - one)))
+    one, two = (MARGIN * candidates.runner.budget.cost(like, 0, scale) for scale in (1, 2))
+    return float(like.options.batch_size * (1 + (seconds - one) / (two - one)))
 
 
 def _rounded(size: float) -> int:

@@ -45,7 +45,7 @@ class TuningPlan:
         config = RunConfig.from_options(given)
         if "max_accuracy_drop" in own and (config.inference or config.evaluate == "none"):
             raise ConfigError("--max_accuracy_drop trains and evaluates. Leave out --inference and --evaluate none.")
-        fixed = {*given, *["batch_size"] * ("global_batch_size" in given)}
+        fixed = {"batch_size" if name == "global_batch_size" else name for name in given}
         return cls(config=config, varied=_varied(own.pop("vary", None), fixed), **own)
 
     @property
@@ -60,9 +60,8 @@ class TuningPlan:
         return without(Trait.OUTPUT, given) | changes
 
     def run_config(self, changes: Changes, repeat: int = 0, **overrides: Any) -> RunConfig:
-        first_seed: Any = self.config.chosen_recipe.defaults["seed"] if self.config.seed is None else self.config.seed
         silent = {name: UNSET[name] for name in options_with(Trait.OUTPUT)}
-        return replace(self.config, **silent | changes | {"seed": first_seed + repeat} | overrides)
+        return replace(self.config, **{**silent, **changes, "seed": self.config.first_seed + repeat, **overrides})
 
 
 def _varied(asked: str | None, fixed: set[str]) -> tuple[str, ...]:

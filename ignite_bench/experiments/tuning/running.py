@@ -11,17 +11,17 @@ from ignite_bench.common.signals import StopSignals
 from ignite_bench.experiments.tuning.accuracy import keep_what_holds
 from ignite_bench.experiments.tuning.answer import Tuning
 from ignite_bench.experiments.tuning.budget import Budget
-from ignite_bench.experiments.tuning.confirmation import confirm, finalists
-from ignite_bench.experiments.tuning.field import Field
+from ignite_bench.experiments.tuning.candidates import Candidates
+from ignite_bench.experiments.tuning.confirmation import Reserve, confirm, settings_to_confirm
 from ignite_bench.experiments.tuning.folder import Trials, changes_of
 from ignite_bench.experiments.tuning.knobs import Changes, speed
 from ignite_bench.experiments.tuning.largest_batch import find_largest_batch
 from ignite_bench.experiments.tuning.plan import TuningPlan
-from ignite_bench.experiments.tuning.races import Track, briefly
-from ignite_bench.experiments.tuning.reserve import Reserve
 from ignite_bench.experiments.tuning.search import Search
+from ignite_bench.experiments.tuning.trial_runner import TrialRunner, briefly
 from ignite_bench.launch.placement import place
 from ignite_bench.launch.supervisor import check_can_supervise
+from ignite_bench.options.recipes import DEFAULTS
 from ignite_bench.results.labels import title_of, unit_of
 from ignite_bench.results.result import RunResult
 from ignite_bench.runner.resolution import resolve_batch
@@ -32,14 +32,14 @@ FIRST_SECONDS = 1.0
 def run_tuning(plan: TuningPlan, budget: Budget, folder: Path | None = None) -> Tuning:
     trials = Trials(plan, folder or (expanded(plan.config.output) if plan.config.output else None))
     _check_can_tune(plan)
-    track = Track(plan, budget)
+    runner = TrialRunner(plan, budget)
     try:
         with StopSignals().caught():
-            start = trials.begin_with(*_measure_start(track))
+            start = trials.begin_with(*_measure_start(runner))
             budget.say(f"  {title_of(start)}: {units.rate(speed(start), unit_of(start))}")
             if len(trials) > 1:
                 budget.say(f"Going on from the {len(trials)} trials in {trials.folder}; --overwrite starts afresh")
-            return _tune(Field(track, trials, start))
+            return _tune(Candidates(runner, trials, start))
     except KeyboardInterrupt:
         if trials.folder and len(trials):
             exception = " without --overwrite" if plan.config.overwrite else ""
@@ -47,23 +47,25 @@ def run_tuning(plan: TuningPlan, budget: Budget, folder: Path | None = None) -> 
         raise
 
 
-def _tune(field: Field) -> Tuning:
-    plan, budget, start = field.track.plan, field.track.budget, changes_of(field.start)
-    reserve = Reserve(field)
-    search = Search(field, plan.varied, reserve.seconds)
+def _tune(candidates: Candidates) -> Tuning:
+    plan, budget, start = candidates.runner.plan, candidates.runner.budget, changes_of(candidates.start)
+    reserve = Reserve(candidates)
+    search = Search(candidates, plan.varied, reserve.seconds)
     search.run()
     best, findings = search.best, search.findings
     if plan.max_accuracy_drop is not None:
         with budget.paused():
-            best = keep_what_holds(field, best, findings)
+            best = keep_what_holds(candidates, best, findings)
         findings.seconds_for_accuracy = budget.paused_seconds
-    sides = reserve.affordable(finalists(field, best))
+    sides = reserve.affordable(settings_to_confirm(candidates, best))
     if "batch_size" in plan.varied:
-        findings.largest_batch = find_largest_batch(field, best, reserve.to_confirm(sides) * (len(sides) > 1))
-    runs = confirm(field, sides) if len(sides) > 1 else [[]]
-    runs[0] = runs[0] or list(field.trials.of("search", start).values()) or [field.start]
-    tuning = Tuning(plan, sides, runs, findings, budget.spent, field.trials.folder)
-    field.trials.keep_answer(str(tuning))
+        findings.largest_batch = find_largest_batch(
+            candidates, best, reserve.to_confirm(sides) if len(sides) > 1 else 0
+        )
+    runs = confirm(candidates, sides) if len(sides) > 1 else [[]]
+    runs[0] = runs[0] or list(candidates.trials.of("search", start).values()) or [candidates.start]
+    tuning = Tuning(plan, sides, runs, findings, budget.spent, candidates.trials.folder)
+    candidates.trials.keep_answer(str(tuning))
     return tuning
 
 
@@ -79,21 +81,22 @@ def _ranks(plan: TuningPlan) -> int:
     return placement.world_size if placement else 1
 
 
-def _measure_start(track: Track) -> tuple[RunResult, Changes]:
+def _measure_start(runner: TrialRunner) -> tuple[RunResult, Changes]:
     """If its batch is ours to choose and does not fit, the starting point is the first half of it that does."""
-    plan, budget, changes = track.plan, track.budget, Changes()
+    plan, budget, changes = runner.plan, runner.budget, Changes()
     checks_accuracy = plan.max_accuracy_drop is not None
     overrides = briefly(FIRST_SECONDS)
     overrides["evaluate"] = "end" if checks_accuracy else "none"
     overrides["diagnose"] = bool({"num_workers", "sync"} & set(plan.varied))
     while True:
         budget.say("Measuring the starting point")
-        began, trial = time.monotonic(), replace(track.trial(changes, **overrides), sweep=None)
-        if (start := track.alone(trial, budget.left)) is None:
+        began, trial = time.monotonic(), replace(runner.trial(changes, **overrides), sweep=None)
+        if (start := runner.alone(trial, budget.left)) is None:
             raise RunError(f"The starting point alone takes longer than --budget {plan.budget:g}. Raise it.")
         if start.status != "out_of_memory":
             break
-        size = start.config["batch_size"] or resolve_batch(trial.config, _ranks(plan)).batch_size or 1
+        defaults = DEFAULTS | trial.config.recipe_defaults()
+        size = start.options.batch_size or resolve_batch(trial.config, _ranks(plan), defaults).batch_size or 1
         if "batch_size" not in plan.varied or size == 1:
             raise OutOfMemory(f"The starting point does not fit in memory. {start.error}")
         changes = {"batch_size": size // 2}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ignite_bench.experiments.sweeps.plan import setting_words
 from ignite_bench.experiments.tuning.answer import NEAR_THE_BEST, NO_TIME, Findings
-from ignite_bench.experiments.tuning.field import Field, Showing
+from ignite_bench.experiments.tuning.candidates import Candidates, Speedup
 from ignite_bench.experiments.tuning.folder import changes_of
 from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, Position
 from ignite_bench.results.result import RunResult
@@ -25,14 +25,14 @@ STAGES = (
 def most_samples_in_a_batch(start: RunResult) -> int | None:
     if start.dataset.get("format") == "noise" or (samples := start.dataset["train_samples"]) is None:
         return None
-    return int(samples // (start.world_size * start.config["accumulate"] * (start.config["epoch_length"] or 1)))
+    return int(samples // (start.world_size * start.options.accumulate * (start.options.epoch_length or 1)))
 
 
 class Search:
-    def __init__(self, field: Field, varied: tuple[str, ...], spare: Callable[[Changes], float]) -> None:
+    def __init__(self, candidates: Candidates, varied: tuple[str, ...], spare: Callable[[Changes], float]) -> None:
         """`spare` gives the seconds that must be left over if those changes win."""
-        self._field, self._varied, self._spare = field, varied, spare
-        self.best: Changes = dict(changes_of(field.start))
+        self._candidates, self._varied, self._spare = candidates, varied, spare
+        self.best: Changes = dict(changes_of(candidates.start))
         self.findings = Findings()
         self._raced: set[str] = set()
 
@@ -48,13 +48,14 @@ class Search:
 
     @property
     def leader(self) -> RunResult:
-        return self._field.latest(self.best) or self._field.start
+        return self._candidates.latest(self.best) or self._candidates.start
 
     def _climb(self, names: Sequence[str], races: int) -> None:
         moves = [move for name in names for move in self._moves(name) if self._is_promising(move)]
         while moves:
             gains = [
-                showing.gain / self._hurdle(move) for move, showing in zip(moves, self._race(moves, races), strict=True)
+                speedup.gain / self._least_gain(move)
+                for move, speedup in zip(moves, self._race(moves, races), strict=True)
             ]
             if not (winners := [(move, gain) for move, gain in zip(moves, gains, strict=True) if gain >= 1]):
                 return
@@ -75,23 +76,23 @@ class Search:
 
     def _climb_batches(self) -> None:
         """Up while the rate rises, and down while it stays near the best."""
-        centre = self.leader.config["batch_size"]
+        centre = self.leader.options.batch_size
         gains, sizes = {centre: 1.0}, [2 * centre, centre // 2, 4 * centre]
         while moves := [move for size in sizes if self._is_possible(move := {"batch_size": size})]:
-            showings = self._race(moves, 1)
-            gains |= {move["batch_size"]: each.gain for move, each in zip(moves, showings, strict=True)}
+            speedups = self._race(moves, 1)
+            gains |= {move["batch_size"]: each.gain for move, each in zip(moves, speedups, strict=True)}
             top, bottom = max(gains), min(gains)
             is_rising = top > centre and gains[top] >= WORTH_TAKING * max(gains[size] for size in gains if size < top)
-            sizes = [2 * top, 4 * top] * is_rising + [bottom // 2] * (
-                gains[bottom] >= NEAR_THE_BEST * max(gains.values())
-            )
+            sizes = [2 * top, 4 * top] if is_rising else []
+            if gains[bottom] >= NEAR_THE_BEST * max(gains.values()):
+                sizes.append(bottom // 2)
         best, self.findings.batch_setting = max(gains.values()), dict(self.best)
         self.findings.batch_gains = {size: gain / best for size, gain in sorted(gains.items()) if gain}
         if best >= WORTH_TAKING:  # a smaller batch learns more from an epoch, so a larger one must earn its place
             self._take({"batch_size": min(size for size, gain in gains.items() if gain * WORTH_TAKING > best)})
 
     def _moves(self, name: str) -> list[Changes]:
-        moves = KNOBS[name].moves(Position(self._field.start, self.leader, self._varied))
+        moves = KNOBS[name].moves(Position(self._candidates.start, self.leader, self._varied))
         if isinstance(moves, str):
             if name not in self._raced:
                 self.findings.passed_over[name] = moves
@@ -99,27 +100,25 @@ class Search:
         self.findings.passed_over.pop(name, None)
         return [move for move in moves if self._is_possible(move) and self._after(move) != self.best]
 
-    def _race(self, moves: list[Changes], races: int) -> list[Showing]:
-        challengers, spare = list(map(self._after, moves)), self._spare(self.best)
+    def _race(self, moves: list[Changes], races: int) -> list[Speedup]:
+        settings, spare = list(map(self._after, moves)), self._spare(self.best)
         # Only a close call needs to be measured twice.
-        known = [self._field.showing(self.best, each) for each in challengers]
-        due = [
-            c for c, met in zip(challengers, known, strict=True) if not met.races or CLOSE <= met.gain < WORTH_TAKING
-        ]
+        known = [self._candidates.speedup(self.best, each) for each in settings]
+        due = [c for c, met in zip(settings, known, strict=True) if not met.races or CLOSE <= met.gain < WORTH_TAKING]
         if any(each.get("compile") and not self.best.get("compile") for each in due):
-            seconds = self._field.track.budget.left - spare
+            seconds = self._candidates.runner.budget.left - spare
             spare += seconds / 4  # if it wins, every later trial takes longer to start
             due = due if seconds >= FEWEST_SECONDS_TO_COMPILE else []
-        raced = self._field.race(self.best, due, races, spare)
-        showings = [raced[due.index(c)] if c in due else met for c, met in zip(challengers, known, strict=True)]
-        for move, showing in zip(moves, showings, strict=True):
+        raced = self._candidates.race(self.best, due, races, spare)
+        speedups = [raced[due.index(c)] if c in due else met for c, met in zip(settings, known, strict=True)]
+        for move, speedup in zip(moves, speedups, strict=True):
             self._raced.update(move)
-            if self._hurdle(move) > 1 and (showing.cause != NO_TIME or self._is_new(move)):
-                self.findings.tried[setting_words(move)] = showing.gain or showing.cause
-        return showings
+            if self._least_gain(move) > 1 and (speedup.cause != NO_TIME or self._is_new(move)):
+                self.findings.tried[setting_words(move)] = speedup.gain or speedup.cause
+        return speedups
 
     def _take(self, move: Changes) -> None:
-        gain, after = self._field.showing(self.best, self._after(move)).gain, self._after(move)
+        gain, after = self._candidates.speedup(self.best, self._after(move)).gain, self._after(move)
         earlier = [each for each in self.findings.gains if set(each) & move.keys()]
         for names in earlier:
             gain *= self.findings.gains.pop(names)
@@ -129,24 +128,24 @@ class Search:
         self.best = after
 
     def _after(self, move: Changes) -> Changes:
-        first = self._field.start.config
+        first = self._candidates.start.config
         changes = {name: value for name, value in (self.best | move).items() if value != first[name]}
-        return changes_of(self._field.start) | changes
+        return changes_of(self._candidates.start) | changes
 
-    def _hurdle(self, move: Changes) -> float:
+    def _least_gain(self, move: Changes) -> float:
         """Going back to the starting value needs no gain."""
         return 1.0 if len(self._after(move)) < len(self.best) else WORTH_TAKING
 
     def _is_possible(self, move: Changes) -> bool:
         size = move.get("batch_size", 1)
-        return bool(0 < size <= (most_samples_in_a_batch(self._field.start) or size))
+        return bool(0 < size <= (most_samples_in_a_batch(self._candidates.start) or size))
 
     def _is_new(self, move: Changes) -> bool:
-        return setting_words(move) not in self.findings.tried and self._hurdle(move) > 1
+        return setting_words(move) not in self.findings.tried and self._least_gain(move) > 1
 
     def _is_promising(self, move: Changes) -> bool:
         """Neither a clear loser, nor the undoing of a clear winner."""
-        if self._hurdle(move) == 1:
+        if self._least_gain(move) == 1:
             gains = (gain for names, gain in self.findings.gains.items() if set(names) & move.keys())
             return max(gains, default=1) * CLEAR_LOSS < 1
         earlier = self.findings.tried.get(setting_words(move), NO_TIME)

@@ -6,6 +6,7 @@ from typing import Any
 import ignite.distributed as idist
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from ignite_bench.common.errors import CheckpointError
 from ignite_bench.common.files import expanded
@@ -21,7 +22,6 @@ from ignite_bench.results.result import RunResult
 from ignite_bench.runner.checkpointing.folder import Folder
 from ignite_bench.runner.checkpointing.matching import check_same_run, left_to_a_trial, moved_notices
 from ignite_bench.training.learner import Learner
-from ignite_bench.workloads.workload import Feed
 
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 
@@ -48,7 +48,7 @@ class Checkpoints:
         if self._folder:
             self._folder.close()
 
-    def restore(self, learner: Learner, feed: Feed) -> None:
+    def restore(self, learner: Learner) -> None:
         """Call it after warm-up."""
         self._parts: dict[str, Any] = {
             "model": learner.model,
@@ -56,7 +56,7 @@ class Checkpoints:
             "precision": learner.precision,
             "sync": learner.sync,
             "phases": learner.phases,
-            "loaders": feed,
+            "loaders": learner.feed.source,
             "random": RandomState(learner.device),
         } | ({"averaging": learner.averaging} if learner.averaging else {})
         if self._folder:  # only now, so that a run that is refused removes nothing
@@ -66,7 +66,11 @@ class Checkpoints:
         if not (self._folder and self._saved_epoch):
             return
         try:
-            Checkpoint.load_objects(self._parts, self._folder.read(self._saved_epoch))
+            content = self._folder.read(self._saved_epoch)
+            if content["format_version"] == 1 and content["model"].keys() != learner.model.state_dict().keys():
+                # It stored a user's model within the module that calls the loss.
+                consume_prefix_in_state_dict_if_present(content["model"], "model.")
+            Checkpoint.load_objects(self._parts, content)
         except (*MALFORMED, RuntimeError) as error:
             raise self._folder.unreadable(self._saved_epoch, error) from error
 

@@ -11,7 +11,7 @@ import torch
 from ignite_bench.common.errors import BenchError, CheckpointError, OutOfMemory, RunError
 from ignite_bench.common.files import UNFINISHED_FILES, atomic_file, check_writable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def holds_checkpoint(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from ignite_bench.common.errors import CheckpointError
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.options.config import UNSET, options_with, without
 from ignite_bench.options.option import Trait
-from ignite_bench.results.labels import hardware_words, subject_of
+from ignite_bench.results.labels import hardware_words
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice, Record
 from ignite_bench.results.result import RunResult
@@ -27,7 +27,7 @@ def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
         del before["max_epochs"]
     differences = [
         f"  --{name} was {as_typed(value)}, and is {as_typed(after.get(name))}"
-        + f", on which the {before['lr_schedule']} schedule depends" * (is_scheduled and name == "max_epochs")
+        + (f", on which the {before['lr_schedule']} schedule depends" if is_scheduled and name == "max_epochs" else "")
         for name, value in before.items()
         if value != after.get(name)
     ]
@@ -38,7 +38,7 @@ def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
     # Another Python or library may give the same model another fingerprint.
     can_tell = earlier.model_fingerprint and earlier.environment["versions"] == now.environment["versions"]
     if can_tell and earlier.model_fingerprint != now.model_fingerprint:
-        differences.append(f"  {subject_of(now)} builds another model than it did then")
+        differences.append(f"  {now.options.subject} builds another model than it did then")
     if differences:
         remedy = "Use the earlier settings, or another --checkpoint_dir."
         raise CheckpointError("\n".join([f"{path} belongs to another run:", *differences, remedy]))
@@ -78,15 +78,11 @@ def binding(options: Mapping[str, Any]) -> Record:
 def _settings(run: RunResult) -> Record:
     """An option that is newer than the run had its default, unless that is left open."""
     defaults = {name: value for name, value in UNSET.items() if value is not None}
-    return binding(defaults | run.config | {"device": run.config["device"].partition(":")[0]})
+    return binding(defaults | run.config | {"device": run.options.device.partition(":")[0]})
 
 
 def _data(run: RunResult) -> str:
-    size = (
-        f"{samples:,} training {'samples' if run.config.get('workload') else 'images'} and "
-        if (samples := run.dataset["train_samples"])
-        else ""
-    )
+    size = f"{samples:,} training samples and " if (samples := run.dataset["train_samples"]) else ""
     return f"{run.dataset['name']} with {size}the fingerprint {run.dataset['fingerprint']}"
 
 

@@ -25,6 +25,10 @@ class Pass:
     def applies(self, settings: Settings) -> bool:
         return bool(getattr(settings, self.name))
 
+    def finds_work_in(self, model: nn.Module) -> bool:
+        """If not, it is left out as a default, and needs no notice."""
+        return True
+
     def obstacle(self, model: nn.Module, settings: Settings, device: torch.device) -> str | None:
         """Why it cannot be applied, where that needs no trial."""
         return None

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -34,13 +33,17 @@ from ignite_bench.training.passes.trial import (
     samples_of,
     without_dropout,
 )
-from ignite_bench.workloads.workload import Batch, OpenWorkload, Split
+from ignite_bench.workloads.feed import trial_batch
+from ignite_bench.workloads.nested import Counted
+from ignite_bench.workloads.objective import infer, predict
+from ignite_bench.workloads.source import Split
+from ignite_bench.workloads.workload import Workload
 
 FEW_SAMPLES = 4
 
 
 def choose_passes(
-    model: nn.Module, workload: OpenWorkload, settings: Settings, asked: RunConfig, device: torch.device
+    model: nn.Module, workload: Workload, settings: Settings, asked: RunConfig, device: torch.device
 ) -> tuple[Settings, list[Notice]]:
     """The settings without the defaults that the model does not take. Every rank must call it."""
     notices: list[Notice] = []
@@ -57,6 +60,7 @@ def choose_passes(
     def obstacles() -> dict[Pass, str]:
         return {each: cause for each in passes_of(settings) if (cause := each.obstacle(model, settings, device))}
 
+    drop({each: "" for each in passes_of(settings) if not (each.was_asked_for(asked) or each.finds_work_in(model))})
     drop(obstacles())
     speed_ups = [each for each in passes_of(settings) if each.is_speed_up]
     asked_for = [each for each in speed_ups if each.was_asked_for(asked)]
@@ -77,7 +81,7 @@ def choose_passes(
 
 class _Trials:
     def __init__(
-        self, model: nn.Module, plain_model: Snapshot, workload: OpenWorkload, settings: Settings, device: torch.device
+        self, model: nn.Module, plain_model: Snapshot, workload: Workload, settings: Settings, device: torch.device
     ) -> None:
         self._model, self._plain_model, self._workload, self._device = model, plain_model, workload, device
         self._asked_precision, self._is_small = settings.precision, True
@@ -113,11 +117,11 @@ class _Trials:
                 spec = PRECISIONS[settings.precision]
                 disturb(self._model, self._device, getattr(torch, spec.half_type or ("half" if spec.tf32 else "float")))
             with uncompiled() if self._is_small else nullcontext():
-                learner = build_learner(self._model, self._workload.objective(settings), settings, self._device)
+                learner = build_learner(self._model, self._workload, settings, self._device)
                 if settings.inference:
                     return self._infer(learner)
                 # A workload may give the same optimizer each time.
-                with preserved(self._device, learner.optimizer) if learner.objective.optimizer else nullcontext():
+                with preserved(self._device, learner.optimizer) if self._workload.optimizer else nullcontext():
                     return self._train(learner)
         finally:
             self._plain_model.restore()
@@ -126,30 +130,25 @@ class _Trials:
         names = [name for name, weight in learner.model.named_parameters() if weight.requires_grad]
         weights = dict(zip(names, learner.precision.weights, strict=True))
         before = samples_of(weights)
-        loss = learner.step(None, self._batch(learner, "train"))["loss"]
+        loss = learner.step(None, [self._batch(learner, "train")])["loss"]
         after = samples_of(weights)
-        if all(
-            tensor.isfinite().all() for tensor in chain([loss], after.values())
-        ):  # NaN can trip a kernel's assertion
+        # NaN can trip a kernel's assertion.
+        if all(tensor.isfinite().all() for tensor in chain([loss], after.values())):
             if learner.settings.evaluate != "none":
                 with evaluating(learner.model):
-                    learner.objective.predict(
-                        partial(learner.precision.forward, learner.model), self._batch(learner, "test")
-                    )
-            if learner.objective.optimizer:  # many do something else once they have state
-                learner.step(None, self._batch(learner, "train"))
+                    predict(self._workload, learner.forward, self._batch(learner, "test"))
+            if self._workload.optimizer:  # many do something else once they have state
+                learner.step(None, [self._batch(learner, "train")])
         return changes(before, after)
 
     def _infer(self, learner: Learner) -> Outcome:
         with torch.no_grad():
-            output = learner.objective.infer(
-                partial(learner.precision.forward, learner.model), self._batch(learner, "train")
-            )
+            output = infer(self._workload, learner.forward, self._batch(learner, "train"))
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         return changes({}, samples_of({f"output {number}": tensor for number, tensor in enumerate(tensors, 1)}))
 
-    def _batch(self, learner: Learner, split: Split) -> Batch:
+    def _batch(self, learner: Learner, split: Split) -> Counted:
         size = learner.settings.batch_size
-        return self._workload.trial_batch(
-            learner.settings, split, min(size, FEW_SAMPLES) if self._is_small else size, self._device
+        return trial_batch(
+            self._workload, learner.settings, split, min(size, FEW_SAMPLES) if self._is_small else size, self._device
         )

@@ -7,7 +7,12 @@ from ignite_bench.kernels.lowering import LoweredConv2d, LoweredOnCpuConv2d, low
 from ignite_bench.training.passes.base import ModelPass
 
 
-class ChannelsLast(ModelPass):
+class _ConvolutionPass(ModelPass):
+    def finds_work_in(self, model: nn.Module) -> bool:
+        return any(isinstance(module, nn.Conv2d) for module in model.modules())
+
+
+class ChannelsLast(_ConvolutionPass):
     name = "channels_last"
     notice_code = "channels_last_dropped"
 
@@ -18,7 +23,7 @@ class ChannelsLast(ModelPass):
         _lay_out(model, torch.contiguous_format)
 
 
-class Lowering(ModelPass):
+class Lowering(_ConvolutionPass):
     name = "lower_convs"
     follows = "channels_last"  # its outputs have that layout, and its gain was measured with it
 

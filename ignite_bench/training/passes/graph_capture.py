@@ -19,16 +19,17 @@ from ignite_bench.common.errors import OUT_OF_MEMORY, BenchError, ConfigError, R
 from ignite_bench.handlers.ranks import first_of_any_rank
 from ignite_bench.machine import cuda_graphs
 from ignite_bench.machine.snapshots import Snapshot, held_by
-from ignite_bench.options.capturing import obstacle_to_capture
 from ignite_bench.options.config import RunConfig, Settings
+from ignite_bench.options.rules import obstacle_to_capture
 from ignite_bench.results.notices import notice
 from ignite_bench.training.graph_mismatches import current_state, output_mismatches, state_mismatches
 from ignite_bench.training.graphed_step import GraphedStep
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.passes.base import Pass
 from ignite_bench.training.step import Update
+from ignite_bench.workloads.feed import MicroBatches
 from ignite_bench.workloads.nested import cloned, tensors_and_form
-from ignite_bench.workloads.workload import Batch, Outputs
+from ignite_bench.workloads.objective import Outputs
 
 # DDP times its first ten steps, with events that it waits for in the eleventh.
 DDP_EAGER_STEPS = 11
@@ -52,7 +53,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class EagerStep:
-    batch: Batch
+    batch: MicroBatches
     rate: float
     before: Snapshot
     outputs: Outputs
@@ -66,7 +67,7 @@ class GraphCapture(Pass):
     def obstacle(self, model: nn.Module, settings: Settings, device: torch.device) -> str | None:
         if not cuda_graphs.can_capture(device):
             return "it needs a GPU"
-        obstacle = obstacle_to_capture(settings.to_dict())
+        obstacle = obstacle_to_capture(settings)
         return obstacle and f"it cannot capture {obstacle.partition('. ')[0]}"
 
     def apply(self, learner: Learner) -> None:
@@ -114,10 +115,12 @@ def capture_and_check(learner: Learner, is_optional: bool = False) -> Fault | No
     return fault
 
 
-def _known_fault(learner: Learner, batches: list[Batch]) -> Fault | None:
+def _known_fault(learner: Learner, batches: list[MicroBatches]) -> Fault | None:
     """Such operators can wreck a capture. A plain read is left to it, as libraries skip theirs while it lasts."""
     if operators := learner.observation.shapes_from_values:
         return Fault(f"the size of what {operators[0]} gives depends on values", NO_HOST_READS)
+    if learner.workload.before_epoch:
+        return Fault("a replay would not notice what before_epoch does", "Leave that out of the workload.")
     if learner.sync.finds_unused:
         return Fault("DDP's search for unused parameters waits for the device", "Freeze those that are never used.")
     if any(group.get("momentum") and group.get("dampening") for group in learner.optimizer.param_groups):
@@ -128,13 +131,13 @@ def _known_fault(learner: Learner, batches: list[Batch]) -> Fault | None:
     return None
 
 
-def _like_batches(learner: Learner) -> list[Batch]:
+def _like_batches(learner: Learner) -> list[MicroBatches]:
     """Some of the form that is most common at the start. They are loaded twice, so that no others are held."""
 
-    def first_batches() -> Iterator[tuple[Batch, Hashable]]:
+    def first_batches() -> Iterator[tuple[MicroBatches, Hashable]]:
         for epoch in count():
-            learner.feed.train.epoch = epoch
-            for batch in learner.feed.train:
+            learner.feed.epoch = epoch
+            for batch in learner.feed:
                 yield batch, tensors_and_form(batch, learner.device)[1]
 
     forms, seen = [], Counter[Hashable]()
@@ -148,7 +151,7 @@ def _like_batches(learner: Learner) -> list[Batch]:
 
 
 def _capture(
-    learner: Learner, step: GraphedStep, batches: list[Batch], snapshots: ExitStack, is_optional: bool
+    learner: Learner, step: GraphedStep, batches: list[MicroBatches], snapshots: ExitStack, is_optional: bool
 ) -> Fault | None:
     def snapshot() -> Snapshot:
         return snapshots.enter_context(closing(learner.snapshot()))
@@ -192,7 +195,7 @@ def _python_numbers(learner: Learner) -> dict[tuple[int, str], float]:
     }
 
 
-def _settle(learner: Learner, batches: Iterator[Batch], fewest_steps: int) -> None:
+def _settle(learner: Learner, batches: Iterator[MicroBatches], fewest_steps: int) -> None:
     """Until the loss scale stops overflowing, since a skipped step would show nothing of the optimizer."""
     clean_steps = 0
     for number in range(1, fewest_steps + MOST_OVERFLOWS):
@@ -203,14 +206,14 @@ def _settle(learner: Learner, batches: Iterator[Batch], fewest_steps: int) -> No
             return
 
 
-def _step_at(rate: float, learner: Learner, batch: Batch) -> Outputs:
+def _step_at(rate: float, learner: Learner, batch: MicroBatches) -> Outputs:
     for group in learner.optimizer.param_groups:
         if group.get("lr") is not None:
             group["lr"] = rate
     return learner.step(None, cloned(batch))
 
 
-def _try_to_capture(step: GraphedStep, batch: Batch) -> Fault | None:
+def _try_to_capture(step: GraphedStep, batch: MicroBatches) -> Fault | None:
     fault = None
     try:
         step.capture(batch)

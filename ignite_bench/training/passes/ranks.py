@@ -1,5 +1,7 @@
 """The passes for several ranks."""
 
+from collections.abc import Callable
+
 from torch import nn
 
 from ignite_bench.common.text import few
@@ -7,8 +9,18 @@ from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.results.notices import notice
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.passes.base import Pass
-from ignite_bench.training.sync.base import DdpOptions
-from ignite_bench.training.sync.strategies import STRATEGIES
+from ignite_bench.training.precision.policy import Precision
+from ignite_bench.training.sync.allreduce import AllReduce, HalfAllReduce
+from ignite_bench.training.sync.base import DdpOptions, Sync
+from ignite_bench.training.sync.partial import PartialUpdate
+from ignite_bench.training.sync.powersgd import PowerSGD
+
+STRATEGIES: dict[str, Callable[[nn.Module, Precision, DdpOptions], Sync]] = {
+    "allreduce": AllReduce,
+    "fp16": HalfAllReduce,
+    "powersgd": PowerSGD,
+    "partial": PartialUpdate,
+}
 
 
 class SyncBatchNorm(Pass):
@@ -33,7 +45,7 @@ class GradientSync(Pass):
             finds_unused=bool(unused) or settings.find_unused_parameters,
             shares_buffers=any(each.changes_buffers for each in seen),
         )
-        learner.sync = STRATEGIES[str(settings.sync)](learner.model, learner.precision, options)
+        learner.sync = STRATEGIES[str(settings.sync)](learner.wrapped, learner.precision, options)
         learner.module = learner.sync.module
         if unused and learner.sync.finds_unused:
             learner.notices.append(notice("unused_parameters", count=len(unused), names=few(unused)))

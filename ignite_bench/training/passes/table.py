@@ -11,7 +11,8 @@ from ignite_bench.training.passes.convolutions import ChannelsLast, Lowering
 from ignite_bench.training.passes.graph_capture import GraphCapture
 from ignite_bench.training.passes.ranks import GradientSync, SyncBatchNorm
 from ignite_bench.training.passes.weights import FusedOptimizer, MixedPrecision
-from ignite_bench.workloads.workload import Feed, Objective
+from ignite_bench.workloads.feed import Feed
+from ignite_bench.workloads.workload import Workload
 
 PASSES: list[Pass] = [
     SyncBatchNorm(),
@@ -30,11 +31,11 @@ def passes_of(settings: Settings) -> list[Pass]:
 
 
 def build_learner(
-    model: nn.Module, objective: Objective, settings: Settings, device: torch.device, feed: Feed | None = None
+    model: nn.Module, workload: Workload, settings: Settings, device: torch.device, feed: Feed | None = None
 ) -> Learner:
     """Changes `model`, which is on the device. Without `feed`, it leaves out the passes that need the run."""
-    learner = Learner(model, objective, settings, device, feed)
+    learner = Learner(model, workload, settings, device, feed)
     for each in PASSES:
-        if (each.applies(settings) or each.builds_a_part) and (feed or not each.needs_the_run):
+        if (each.applies(settings) or each.builds_a_part) and (feed is not None or not each.needs_the_run):
             each.apply(learner)
     return learner

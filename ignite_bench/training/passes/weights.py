@@ -3,16 +3,14 @@
 import torch
 from torch import nn
 
-from ignite_bench.kernels.strides import in_memory_order
 from ignite_bench.options.config import Settings
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.training.averaging import Averaging
 from ignite_bench.training.learner import Learner
-from ignite_bench.training.optimizers import build_optimizer, match_layouts
+from ignite_bench.training.optimizers import build_optimizer, in_memory_order, match_layouts
 from ignite_bench.training.passes.base import Pass
 from ignite_bench.training.precision.apex import ApexPrecision
 from ignite_bench.training.precision.policy import Precision
-from ignite_bench.workloads.routine import Pace
 
 
 class MixedPrecision(Pass):
@@ -49,13 +47,10 @@ class FusedOptimizer(Pass):
         return None
 
     def apply(self, learner: Learner) -> None:
-        model, precision, routine = learner.model, learner.precision, learner.objective.routine
-        paces = routine.paces(model)
-        in_order = [paces.get(parameter, Pace()) for parameter in model.parameters() if parameter.requires_grad]
-        own = learner.objective.optimizer
-        learner.optimizer = build_optimizer(precision.weights, learner.settings, own, in_order if paces else ())
+        model, precision, workload = learner.model, learner.precision, learner.workload
+        learner.optimizer = build_optimizer(workload, model, precision.weights, learner.settings)
         match_layouts(learner.optimizer)
         learner.optimizer.register_load_state_dict_post_hook(match_layouts)
-        precision.adopt(learner.optimizer)
-        if routine.averages_every and not learner.settings.inference:
-            learner.averaging = Averaging(model, precision, routine.averages_every, routine.averaging_decay)
+        precision.adopt(learner.wrapped, learner.optimizer)
+        if workload.averaging and not learner.settings.inference:
+            learner.averaging = Averaging(model, precision, *workload.averaging)

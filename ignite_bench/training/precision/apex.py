@@ -7,18 +7,23 @@ from torch import Tensor, nn
 
 from ignite_bench.machine.apex_install import import_from_apex
 from ignite_bench.options.declarations import PrecisionSettings
+from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.training.precision.half_model import cast_at_its_boundary
 from ignite_bench.training.precision.policy import Precision
+from ignite_bench.workloads.objective import Call
 
 
 class ApexPrecision(Precision):
     def __init__(self, model: nn.Module, settings: PrecisionSettings, device: torch.device, is_captured: bool) -> None:
-        self._model, self.settings, self._amp = model, settings, import_from_apex("amp")
+        self.settings, self._amp = settings, import_from_apex("amp")
         self.device, self._skipped_steps = device, 0
         self.weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if PRECISIONS[settings.precision].casts_model:  # Apex's own casts go around the whole loss, and see no tensor
+            cast_at_its_boundary(model, torch.float16)
 
-    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+    def adopt(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self._amp.initialize(  # changes both in place
-            self._model,
+            module,
             optimizer,
             opt_level=self.settings.precision.removeprefix("apex-").upper(),
             keep_batchnorm_fp32=self.settings.keep_batchnorm_fp32,
@@ -29,8 +34,8 @@ class ApexPrecision(Precision):
         self._optimizer = optimizer
         self.weights = list(self._amp.master_params(optimizer))
 
-    def forward(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        output = model(*args, **kwargs)
+    def forward(self, module: nn.Module, call: Call) -> Any:
+        output = module(call)
         if self.settings.precision == "apex-o1":
             # Apex clears its cast weights only after scale_loss, and raises IndexError if a later pass finds them.
             self._amp._amp_state.handle._clear_cache()

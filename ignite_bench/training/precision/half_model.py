@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ignite_bench.workloads.objective import cast_floats
+
 
 class HalfBatchNorm2d(nn.BatchNorm2d):
     """Half parameters with fp32 running statistics, which would overflow in fp16. No kernel takes that mix."""
@@ -35,6 +37,13 @@ def cast_model(model: nn.Module, half_type: torch.dtype, keep_batchnorm_fp32: bo
                     setattr(module, name, buffer.to(half_type))
         for parameter in module.parameters(recurse=False):
             parameter.data = parameter.data.to(half_type)
+
+
+def cast_at_its_boundary(model: nn.Module, half_type: torch.dtype) -> None:
+    """So that it goes on taking and giving fp32."""
+    # Through the base class, as a TorchScript module refuses the methods but calls the hooks.
+    nn.Module.register_forward_pre_hook(model, lambda _, *inputs: cast_floats(inputs, half_type), with_kwargs=True)
+    nn.Module.register_forward_hook(model, lambda _, __, output: cast_floats(output, torch.float32))
 
 
 def fp32_batch_norms(model: nn.Module) -> list[str]:

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ignite_bench.options.declarations import PrecisionSettings
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
 from ignite_bench.training.precision.emulation import EmulatedHalf
-from ignite_bench.training.precision.half_model import MasterWeights, cast_model, fp32_batch_norms
-from ignite_bench.training.precision.scaling import LossScaler
+from ignite_bench.training.precision.half_model import MasterWeights, cast_at_its_boundary, cast_model, fp32_batch_norms
+from ignite_bench.workloads.objective import Call
+
+FIRST_DYNAMIC_SCALE = 2.0**16
 
 
 class Precision:
@@ -30,27 +31,25 @@ class Precision:
         self._autocast_type = None if spec.casts_model else half_type
         autocast = partial(torch.autocast, device.type, half_type, cache_enabled=not is_captured)
         self._autocast = autocast if self._autocast_type else nullcontext
-        self._input_type = half_type if spec.casts_model else None
         self._emulation = EmulatedHalf(half_type) if half_type and settings.emulate else nullcontext()
         self._scaler = LossScaler(settings.loss_scale, device)
 
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         fp32_values = [parameter.data for parameter in parameters]
-        if self._input_type:
-            cast_model(model, self._input_type, bool(settings.keep_batchnorm_fp32))
+        if half_type and spec.casts_model:
+            cast_model(model, half_type, bool(settings.keep_batchnorm_fp32))
+            cast_at_its_boundary(model, half_type)
             if not settings.keep_batchnorm_fp32 and (kinds := fp32_batch_norms(model)):
                 self.notices = (notice("fp32_batch_norm", classes=kinds),)
         self._masters = MasterWeights(parameters, fp32_values if spec.master_weights else parameters)
         self.weights = self._masters.weights
 
-    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+    def adopt(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Call it before the model is wrapped for gradient sync."""
 
-    def forward(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._input_type:  # whole numbers, such as token ids, stay as they are
-            args, kwargs = tree_map_only(Tensor, self._cast_if_real, (args, kwargs))
+    def forward(self, module: nn.Module, call: Call) -> Any:
         with self._autocast(), self._emulation:
-            output = model(*args, **kwargs)
+            output = module(call)
         if self._autocast_type:  # if our caller is inside autocast too, the next step would get these weights again
             torch.clear_autocast_cache()
         return output
@@ -77,5 +76,40 @@ class Precision:
         self._scaler.load_state_dict(state["scaler"])
         self._masters.load_state_dict(state["master_weights"])
 
-    def _cast_if_real(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._input_type) if tensor.is_floating_point() else tensor
+
+class LossScaler:
+    """Dynamic, fixed or off. It counts the steps that it skips."""
+
+    def __init__(self, loss_scale: str | float | None, device: torch.device) -> None:
+        self._fixed = loss_scale if isinstance(loss_scale, float) else None
+        self._scaler = torch.amp.GradScaler(
+            device.type, init_scale=self._fixed or FIRST_DYNAMIC_SCALE, enabled=loss_scale is not None
+        )
+        self._one = torch.ones((), device=device)
+        self._skipped = torch.zeros((), dtype=torch.int64, device=device)
+
+    def backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._scaler.step(optimizer)
+        if self._scaler.is_enabled():
+            # The scale falls exactly when a step is skipped. get_scale() would wait for the device.
+            before = self._scaler.scale(self._one)
+            self._scaler.update()
+            self._skipped += self._scaler.scale(self._one) < before
+            if self._fixed:
+                self._scaler.update(new_scale=self._fixed)
+
+    @property
+    def skipped_steps(self) -> int:
+        return int(self._skipped)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self._scaler.state_dict(), "skipped_steps": self.skipped_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scaler.load_state_dict(state["scaler"])
+        if self._scaler.is_enabled():  # after a step that broke off, it would take the next gradients for unscaled
+            self._scaler._per_optimizer_states.clear()
+        self._skipped.fill_(state["skipped_steps"])

@@ -57,7 +57,7 @@ class AllReduce(Sync):
     def forget_unfinished_step(self) -> None:
         self.module.reducer._reset_state()
 
-    def held_back(self) -> AbstractContextManager[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         no_sync: AbstractContextManager[None] = self.module.no_sync()
         return no_sync
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from ignite_bench.kernels.strides import in_memory_order
 from ignite_bench.machine.snapshots import is_ordinary
+from ignite_bench.training.optimizers import in_memory_order
 
 
 class DdpOptions(NamedTuple):
@@ -50,7 +50,7 @@ class Sync:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it after warm-up."""
 
-    def held_back(self) -> AbstractContextManager[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """Gradients that are computed within it are sent with the next that are not."""
         return nullcontext()
 

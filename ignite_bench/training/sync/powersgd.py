@@ -10,12 +10,11 @@ from torch.futures import Future
 
 from ignite_bench.handlers.phases import when_backward_ends
 from ignite_bench.machine.torch_state import preserved_random_state
+from ignite_bench.options.rules import UNCOMPRESSED_STEPS
 from ignite_bench.training.precision.policy import Precision
 from ignite_bench.training.sync.allreduce import AllReduce
 from ignite_bench.training.sync.base import DdpOptions
 
-# DDP rearranges its buckets in the first two steps, and the hook's memory is kept by bucket.
-UNCOMPRESSED_STEPS = 2
 COUNTERS = ("iter", "total_numel_after_compression")
 MEMORIES = ("error_dict", "p_memory_dict", "q_memory_dict")
 

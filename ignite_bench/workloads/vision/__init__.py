@@ -1,1 +1,1 @@
-"""Image classification: the workload behind the built-in recipes."""
+"""Image classification: the built-in recipes, with their models, datasets and pipelines."""

@@ -10,8 +10,8 @@ import torchvision
 from torch import nn
 
 from ignite_bench.common.errors import ConfigError, did_you_mean
-from ignite_bench.workloads.importing import current_folder_importable, imported
-from ignite_bench.workloads.vision.airbench.network import WIDTHS, Airbench
+from ignite_bench.workloads.factory import current_folder_importable, imported
+from ignite_bench.workloads.vision.airbench import WIDTHS, Airbench
 
 # By these names they are built without them, so that their figures compare with stored ones.
 WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from ignite_bench.common.errors import DataError
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 
 ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar")
 MOST_UNPACKED_BYTES = 2 * 2**30  # CIFAR takes under 0.2 GiB

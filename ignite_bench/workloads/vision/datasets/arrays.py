@@ -18,10 +18,9 @@ from numpy.typing import NDArray
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
 from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Reading
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.names import first_split
-from ignite_bench.workloads.vision.datasets.reading import Reading
 from ignite_bench.workloads.vision.datasets.small_images import MOST_BYTES
 
 IDX_ENDINGS = ("ubyte", "ubyte.gz")

@@ -14,7 +14,7 @@ from ignite_bench.common.errors import DataError
 from ignite_bench.results.notices import notice
 from ignite_bench.workloads.vision.datasets.archives import Archive
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, PixelSplit, numbered
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.pickles import read_arrays, read_texts
 
 SIDE = 32

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
 from ignite_bench.results.notices import notice
-from ignite_bench.workloads.vision.datasets.classes import Classes
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit, Member, PixelSplit, numbered
-from ignite_bench.workloads.vision.datasets.listing import entries, subfolders
+from ignite_bench.workloads.vision.datasets.files import entries, subfolders
 from ignite_bench.workloads.vision.datasets.names import (
     HELD_OUT,
     TRAINING,
+    Classes,
     first_split,
     missing_labels,
     one_split,

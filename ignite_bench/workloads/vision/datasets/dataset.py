@@ -1,19 +1,48 @@
 """A dataset, whatever it was read from."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
+from ignite_bench.common.text import printable, show
 from ignite_bench.results.records import DatasetFacts, Notice
 
+SILENT_SECONDS = 2
+PLAIN_LINE_SECONDS = 20
 SAMPLED_FILES = 16  # stored fingerprints depend on it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    labels: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    needs_test: bool = True
+    skip_corrupt: bool = False
+    quiet: bool = True
+
+    @property
+    def _is_silent(self) -> bool:
+        return self.quiet or os.environ.get("LOCAL_RANK", "0") != "0"
+
+    def say(self, text: str) -> None:
+        if not self._is_silent:
+            show(printable(text), sys.stderr)
+
+    def progress(self, title: str, items: Iterable[Any] | None = None, total: int | None = None) -> "tqdm[Any]":
+        interval = 0.2 if sys.stderr and sys.stderr.isatty() else PLAIN_LINE_SECONDS
+        timing: dict[str, Any] = {"delay": SILENT_SECONDS, "mininterval": interval, "maxinterval": interval}
+        return tqdm(items, title, total, leave=False, disable=self._is_silent, unit="", **timing)
 
 
 class Member(NamedTuple):
@@ -147,9 +176,6 @@ class Dataset:
             for part in (*split.content(), split.labels.astype("<i8").data):
                 digest.update(part)
         return digest.hexdigest()[:16]
-
-    def full_epoch_steps(self, global_batch_size: int) -> int:
-        return len(self.train) // global_batch_size
 
     def describe(self) -> DatasetFacts:
         return {

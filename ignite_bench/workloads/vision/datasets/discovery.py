@@ -1,22 +1,23 @@
 """Recognising a dataset from its files. Each format is one finder in FINDERS."""
 
+import tarfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
+from shlex import quote
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.workloads.vision.datasets.archives import ARCHIVE_ENDINGS, Archive
 from ignite_bench.workloads.vision.datasets.arrays import find_arrays
 from ignite_bench.workloads.vision.datasets.cifar import BINARY, CIFARS
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Reading
+from ignite_bench.workloads.vision.datasets.files import entries, has_an_image, subfolders
 from ignite_bench.workloads.vision.datasets.folders.reader import read_folders
-from ignite_bench.workloads.vision.datasets.listing import entries, has_an_image, subfolders
 from ignite_bench.workloads.vision.datasets.names import split_of
 from ignite_bench.workloads.vision.datasets.parquet import find_parquet
-from ignite_bench.workloads.vision.datasets.reading import Reading
 from ignite_bench.workloads.vision.datasets.shards import find_shards
-from ignite_bench.workloads.vision.datasets.unpacking import PACKED_ENDINGS, unpacking_advice
 
 CIFAR_LAYOUTS = [(cifar, ending) for cifar in CIFARS.values() for ending in ("", BINARY)]
 LOOKED_FOR = (
@@ -27,6 +28,8 @@ CONTAINER_DEPTH, IMAGE_DEPTH = 2, 8  # in folders below the path
 MOST_ARCHIVES = 20  # in which to look for CIFAR; more are shards or classes
 
 Finder = Callable[[Path, Reading], list[Found]]
+PACKED_ENDINGS = (*ARCHIVE_ENDINGS, ".tar.bz2", ".tar.xz", ".zip")
+MANY_ARCHIVES = 4  # from here on, each is taken for a class
 
 
 def _cifar_files(folder: Path, reading: Reading) -> list[Found]:
@@ -130,3 +133,34 @@ def _advice(path: Path) -> str:
     if path.is_file():
         return "Give the folder that holds the dataset."
     return "To download CIFAR, give a new or empty folder and --dataset cifar100 or cifar10."
+
+
+def unpacking_advice(archives: list[Path]) -> str:
+    """They lie in one folder."""
+    folder = archives[0].parent
+    if len(archives) >= MANY_ARCHIVES and all(path.suffix == ".tar" for path in archives):
+        command = _each_into_its_own_folder(folder)
+    else:
+        command = " && ".join(map(_command, archives))
+    return (
+        f"Of archives, only CIFAR's and WebDataset shards are read in place. Unpack it, and give {folder}:\n  {command}"
+    )
+
+
+def _command(archive: Path) -> str:
+    name, folder = quote(str(archive)), quote(str(archive.parent))
+    if archive.suffix.lower() == ".zip":
+        return f"python -m zipfile -e {name} {folder}"
+    members: list[str] = []
+    with suppress(OSError, EOFError, tarfile.TarError), tarfile.open(archive) as tar:
+        members = [member.name.removeprefix("./") for member in islice(tar, 5) if member.isfile()]
+    if not members or any("/" in member for member in members):
+        return f"tar -xf {name} -C {folder}"
+    inner = archive.parent / archive.name.partition(".")[0]
+    command = f"mkdir -p {quote(str(inner))} && tar -xf {name} -C {quote(str(inner))}"
+    holds_archives = any(member.endswith(".tar") for member in members)
+    return f"{command} && {_each_into_its_own_folder(inner)}" if holds_archives else command
+
+
+def _each_into_its_own_folder(folder: Path) -> str:
+    return f'for f in {quote(str(folder))}/*.tar; do mkdir -p "${{f%.tar}}" && tar -xf "$f" -C "${{f%.tar}}"; done'

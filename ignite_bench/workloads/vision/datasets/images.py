@@ -1,6 +1,7 @@
 """Decoding one image."""
 
 import io
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -10,8 +11,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from ignite_bench.workloads.vision.datasets.dataset import Encoded, Source, bytes_of, size_of
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
-from ignite_bench.workloads.vision.datasets.jpeg import cut_below
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 
 # Recognised by content, whatever the file is called. Some of Pillow's other formats start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
@@ -20,6 +20,10 @@ LONGEST_ASPECT = 1000  # evaluation enlarges the short side, and the long one wi
 LARGEST_FILE_TO_CUT = 2**24  # bytes; it is read whole
 SKIP_REMEDY = "Replace or remove it, or add --skip_corrupt."
 DECODING_ERRORS = (OSError, EOFError, ValueError, SyntaxError, Image.DecompressionBombError)
+START, END, BASELINE_FRAME = b"\xff\xd8", b"\xff\xd9", 0xFFC0
+BEFORE_THE_FRAME = {0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}  # tables, comments, metadata
+USUAL_SIDES = range(16, 5000)
+CONTEXT_ROWS = 4  # colour is interpolated from the rows below
 
 
 def open_image(source: Source, rows_needed: Callable[[int, int], int] | None = None) -> Image.Image:
@@ -72,3 +76,23 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     elif image.mode == "P":  # straight to RGB, Pillow warns about a palette with transparency
         image = image.convert("RGBA")
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def cut_below(content: bytes, rows_needed: Callable[[int, int], int]) -> bytes:
+    """A decoder stops at the height in the header, so a smaller one is written there.
+
+    `rows_needed` gets the height and width. Anything but a baseline JPEG is returned whole, without asking it.
+    """
+    if not (content.startswith(START) and content.endswith(END)):  # a truncated file must fail wherever the crop is
+        return content
+    position = len(START)
+    while position + 9 <= len(content):
+        marker, length, _, height, width = struct.unpack_from(">HHBHH", content, position)
+        # Whether a file is past the limits on size and shape must not depend on the cut.
+        if marker == BASELINE_FRAME and all(side in USUAL_SIDES for side in (height, width)):
+            kept = min(height, rows_needed(height, width) + CONTEXT_ROWS)
+            return b"".join((content[: position + 5], struct.pack(">H", kept), content[position + 7 :]))
+        if marker not in BEFORE_THE_FRAME:
+            break
+        position += 2 + length
+    return content

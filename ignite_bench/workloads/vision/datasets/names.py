@@ -2,9 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
@@ -40,6 +44,9 @@ IMAGE_COLUMN = re.compile(".*(image|img|photo|picture|file|path|name).*")
 ID_COLUMN = re.compile("id(code)?")
 NO_LABEL_WORD = re.compile("width|height|size|roi|b?box|k?fold|captions?|text|tags|url|licen[cs]e|[xywh](min|max)?")
 NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null")
+CLASS_THEN_NUMBER = re.compile(r"([^\W\d_](?:[^\W\d]|[ -])+?)[ ._-]*\(?\d+\)?\.\w+")
+# Cameras and programs start their files with these.
+NO_CLASSES = re.compile("im(age|g)?s?|dsc[a-z]?|dji|gopr|pxl|pic(ture)?|photo|frame|file|sample|scan|screenshot|aug|id")
 
 
 def words(name: str) -> list[str]:
@@ -105,3 +112,37 @@ def one_split(names: list[str], place: Path) -> list[str]:
             f"Rename the one that you mean to {split_of(names[0])}, or give its path."
         )
     return names
+
+
+class Classes:
+    """In the order of their names, numerically if all are numbers."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = sorted(set(names))
+        if all(name.isdecimal() for name in self.names):
+            self.names.sort(key=int)
+        self._exact = {composed(name): number for number, name in enumerate(self.names)}
+        spellings = Counter(map(comparable, self.names))  # a and A may be two classes
+        self._loose = {key: n for n, name in enumerate(self.names) if spellings[key := comparable(name)] == 1}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def find(self, name: str) -> int | None:
+        return self._exact.get(composed(name), self._loose.get(comparable(name)))
+
+    def numbers(self, names: Sequence[str]) -> NDArray[np.int64]:
+        known = {name: self.find(name) for name in set(names)}
+        return np.array([known[name] for name in names], np.int64)
+
+
+def classes_in_names(files: Sequence[str]) -> dict[str, str] | None:
+    """Only if every name has one, and every class several images."""
+    found = {}
+    for file in files:
+        if not (match := CLASS_THEN_NUMBER.fullmatch(file.rpartition("/")[2])):
+            return None
+        found[file] = match[1]
+    sizes = Counter(found.values())
+    is_generic = any(NO_CLASSES.fullmatch(word) for name in sizes for word in words(name)) or all(map(split_of, sizes))
+    return None if is_generic or min(sizes.values(), default=0) < 2 else found

@@ -18,11 +18,10 @@ from ignite_bench.workloads.vision.datasets.containers import (
     assemble,
     split_files,
 )
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member, numbered
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member, Reading, numbered
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.images import DECODING_ERRORS, decode
 from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, letters
-from ignite_bench.workloads.vision.datasets.reading import Reading
 
 CIFAR_COLUMNS = {("img", "fine_label"): CIFARS["cifar100"], ("img", "label"): CIFARS["cifar10"]}
 MOST_BYTES = 8 * 2**30

@@ -17,11 +17,9 @@ from ignite_bench.workloads.vision.datasets.containers import (
     assemble,
     split_files,
 )
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
-from ignite_bench.workloads.vision.datasets.listing import IMAGE_ENDINGS
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member, Reading
+from ignite_bench.workloads.vision.datasets.files import IMAGE_ENDINGS, UnreadableFile
 from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, letters
-from ignite_bench.workloads.vision.datasets.reading import Reading
 
 PEEKED_SAMPLES = 3
 LARGEST_LABEL_FILE = 2**20

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit, PixelSplit
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit, PixelSplit, Reading
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.images import open_images
-from ignite_bench.workloads.vision.datasets.reading import Reading
 
 LARGEST_SIDE = 96
 MOST_BYTES = 4 * 2**30

@@ -4,13 +4,12 @@ Every random choice is made here, from the seed, the epoch and the position alon
 plan out, so they all give the same batches, with any number of workers and on any device.
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from ignite_bench.options.recipes import Preprocessing
 
 # torchvision's RandomErasing
 ERASED_AREA = (0.02, 0.33)
@@ -19,6 +18,20 @@ ERASE_ATTEMPTS = 10
 
 Plan = NDArray[np.int64]  # a row per sample: Choices' fields, or for a photograph its index and a seed
 Positions = NDArray[np.int64]  # in the epoch, rising
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """Small training images are padded, cropped, flipped, normalised and erased; others only normalised."""
+
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)  # ImageNet's
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    padding: int = 0
+    padding_mode: Literal["constant", "symmetric", "reflect"] = "constant"  # torchvision's names
+    alternates_flips: bool = False  # else each epoch draws them anew
+    erase_probability: float = 0.0
+    photo_crops: bool = False  # random resized crops instead, which photographs get under any recipe
+    channels: int = 3  # those after the third are zeros
 
 
 class Choices(NamedTuple):

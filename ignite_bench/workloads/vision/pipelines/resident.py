@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ignite_bench.workloads.vision.datasets.dataset import PixelSplit
-from ignite_bench.workloads.vision.pipelines.loader import Batch, BatchFormat, Normaliser
+from ignite_bench.workloads.vision.pipelines.batch_format import Batch, BatchFormat, Normaliser
 from ignite_bench.workloads.vision.pipelines.plan import Choices, Plan
-from ignite_bench.workloads.workload import Inputs
 
 
 class ResidentPipeline:
@@ -22,25 +21,20 @@ class ResidentPipeline:
         self._positions = torch.arange(self._side, device=device)
         self._normalise = Normaliser(self._side, format)
 
-    def batches(self, plan: Plan) -> Iterator[Inputs]:
-        return map(self.augment, self.plan_rows(plan))
+    def batches(self, plan: Plan) -> Iterator[tuple[Tensor]]:
+        """Rows of the plan, which `augment` turns into images. A CUDA graph can hold that part."""
+        if len(plan):  # split would give one empty batch
+            yield from zip(
+                torch.from_numpy(plan).to(self._format.device, non_blocking=True).split(self._format.batch_size)
+            )
 
-    def plan_rows(self, plan: Plan) -> Iterator[Inputs]:
-        if not len(plan):  # split would give one empty batch
-            return
-        for rows in torch.from_numpy(plan).to(self._format.device, non_blocking=True).split(self._format.batch_size):
-            yield (rows,)
-
-    def augment(self, inputs: Inputs) -> Batch:
+    def augment(self, inputs: tuple[Tensor]) -> Batch:
         [rows] = inputs
         choices = Choices(*rows.T[:, :, None])
         samples = choices.sample[:, 0]
         pixels = self._crop_and_flip(self._images.index_select(0, samples), choices)
         images = self._erase(self._normalise(pixels), choices).permute(0, 3, 1, 2)
         return self._format.finish(self._resize(images)), self._labels.index_select(0, samples)
-
-    def settle(self) -> None:
-        """Nothing runs in the background."""
 
     def _crop_and_flip(self, images: Tensor, choices: Choices) -> Tensor:
         rows = self._positions + choices.shift_down
@@ -73,10 +67,3 @@ class ResidentPipeline:
         if size == self._side:
             return images
         return functional.interpolate(images, (size, size), mode="bilinear", antialias=size < self._side)
-
-
-class AugmentedInTheStep(ResidentPipeline):
-    """Gives rows of the plan and leaves `augment` to the train step, so that a CUDA graph holds it too."""
-
-    def batches(self, plan: Plan) -> Iterator[Inputs]:
-        return self.plan_rows(plan)

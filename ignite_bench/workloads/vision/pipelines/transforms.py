@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torchvision.transforms import functional
 
-from ignite_bench.options.recipes import Preprocessing
 from ignite_bench.workloads.vision.datasets.dataset import Source
 from ignite_bench.workloads.vision.datasets.images import open_image
-from ignite_bench.workloads.vision.pipelines.plan import Choices
+from ignite_bench.workloads.vision.pipelines.plan import Choices, Preprocessing
 
 # torchvision's RandomResizedCrop
 CROP_AREA = (0.08, 1.0)

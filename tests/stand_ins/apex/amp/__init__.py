@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 state = None
 _amp_state = SimpleNamespace()
@@ -29,10 +30,14 @@ def initialize(models, optimizers=None, *, opt_level="O1", keep_batchnorm_fp32=N
         for module in models.modules():
             if not (keeps and isinstance(module, nn.BatchNorm2d)):
                 module._apply(lambda tensor: tensor.half() if tensor.is_floating_point() else tensor, recurse=False)
-        models.forward = lambda images: forward(images.half()).float()
+        models.forward = lambda *inputs: _cast(forward(*_cast(inputs, torch.float16)), torch.float32)
         optimizers.load_state_dict(optimizers.state_dict())
     _patch(optimizers)
     return models, optimizers
+
+
+def _cast(values, dtype):
+    return tree_map_only(torch.Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, values)
 
 
 def _with_cached_casts(forward):

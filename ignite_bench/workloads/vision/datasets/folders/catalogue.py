@@ -9,13 +9,12 @@ from pathlib import Path
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.files import expanded
 from ignite_bench.common.text import few
-from ignite_bench.workloads.vision.datasets.classes import Classes
+from ignite_bench.workloads.vision.datasets.dataset import Reading
+from ignite_bench.workloads.vision.datasets.files import entries
 from ignite_bench.workloads.vision.datasets.folders.listings import Index, Listing, match_rows
 from ignite_bench.workloads.vision.datasets.folders.tables import Rows, read_rows
 from ignite_bench.workloads.vision.datasets.folders.tree import TABLE_ENDINGS, Tree
-from ignite_bench.workloads.vision.datasets.listing import entries
-from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, first_split, letters
-from ignite_bench.workloads.vision.datasets.reading import Reading
+from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, Classes, first_split, letters
 
 FOLDER_CHOICES = ("folders", "subfolders")
 KAGGLE_IMAGENET = ("ILSVRC", "Data", "CLS-LOC")  # its tables lie above these

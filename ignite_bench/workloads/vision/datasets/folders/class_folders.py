@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
-from ignite_bench.workloads.vision.datasets.classes import Classes
 from ignite_bench.workloads.vision.datasets.folders.split_folders import Members
 from ignite_bench.workloads.vision.datasets.folders.tree import Folder, Tree
-from ignite_bench.workloads.vision.datasets.names import COLLECTIONS, PART, PLAIN_SPLIT_NAMES, are_parts
+from ignite_bench.workloads.vision.datasets.names import COLLECTIONS, PART, PLAIN_SPLIT_NAMES, Classes, are_parts
 
 Paths = dict[Folder, Folder]  # what is left to explain of each folder's path
 NEARLY_ALL = 0.95

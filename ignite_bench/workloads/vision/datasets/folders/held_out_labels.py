@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
-from ignite_bench.workloads.vision.datasets.classes import Classes
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.folders.label_columns import by_image, is_titled_label, possible_columns
 from ignite_bench.workloads.vision.datasets.folders.listings import Column, Listing
-from ignite_bench.workloads.vision.datasets.names import comparable
+from ignite_bench.workloads.vision.datasets.names import Classes, comparable
 
 BOX = r" +-?[\d.]+( .*)?"  # the coordinates that may follow a class
 Lookup = Callable[[str], int | None]

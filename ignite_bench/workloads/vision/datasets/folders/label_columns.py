@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
-from ignite_bench.workloads.vision.datasets.faults import UnreadableFile
+from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.folders.listings import AMBIGUOUS, Column, Listing
 from ignite_bench.workloads.vision.datasets.folders.split_lists import is_titled_split, splits_in
 from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, NO_LABEL_WORD, comparable, letters, words

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ignite_bench.common.errors import DataError
+from ignite_bench.workloads.vision.datasets.files import IMAGE_ENDINGS
 from ignite_bench.workloads.vision.datasets.folders.tables import Rows
-from ignite_bench.workloads.vision.datasets.listing import IMAGE_ENDINGS
 from ignite_bench.workloads.vision.datasets.names import (
     ID_COLUMN,
     IMAGE_COLUMN,

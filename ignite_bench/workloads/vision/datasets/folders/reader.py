@@ -12,11 +12,9 @@ from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
-from ignite_bench.workloads.vision.datasets.classes import Classes
-from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit
+from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit, Reading
 from ignite_bench.workloads.vision.datasets.folders.catalogue import FOLDER_CHOICES, Catalogue
 from ignite_bench.workloads.vision.datasets.folders.class_folders import classes_by_folder, held_out_classes
-from ignite_bench.workloads.vision.datasets.folders.file_names import classes_in_names
 from ignite_bench.workloads.vision.datasets.folders.held_out_labels import held_out_labels, number_classes
 from ignite_bench.workloads.vision.datasets.folders.label_columns import (
     Labels,
@@ -27,8 +25,15 @@ from ignite_bench.workloads.vision.datasets.folders.listings import Listing
 from ignite_bench.workloads.vision.datasets.folders.split_folders import Members, split_by_folders
 from ignite_bench.workloads.vision.datasets.folders.split_lists import is_titled_split, rows_of, split_by_lists
 from ignite_bench.workloads.vision.datasets.folders.tree import scan
-from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING, are_parts, split_of, words
-from ignite_bench.workloads.vision.datasets.reading import Reading
+from ignite_bench.workloads.vision.datasets.names import (
+    HELD_OUT,
+    TRAINING,
+    Classes,
+    are_parts,
+    classes_in_names,
+    split_of,
+    words,
+)
 
 T = TypeVar("T")
 
@@ -78,7 +83,8 @@ class _Reader:
                 test, source = self._held_out_labels(
                     test_files, listed.split if listed else str(held_out), labels, classes
                 )
-                sources += [f"for the test images, {source}"] * (source not in labels.source + sources[-1])
+                if source not in labels.source + sources[-1]:
+                    sources.append(f"for the test images, {source}")
         except _Unlabelled as error:
             # A test/ without labels is usual, as in Kaggle's competitions.
             if self._reading.needs_test and (listed.split if listed else held_out) == "val":

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import charset_normalizer
 
-from ignite_bench.workloads.vision.datasets.faults import LFS_POINTER, UnreadableFile
-from ignite_bench.workloads.vision.datasets.listing import IMAGE_ENDINGS
+from ignite_bench.workloads.vision.datasets.files import IMAGE_ENDINGS, LFS_POINTER, UnreadableFile
 from ignite_bench.workloads.vision.datasets.names import tidy
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]

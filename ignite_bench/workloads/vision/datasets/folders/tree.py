@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ignite_bench.common import units
-from ignite_bench.workloads.vision.datasets.listing import IMAGE_ENDINGS, UNREAD_ENDINGS, entries
+from ignite_bench.workloads.vision.datasets.dataset import Reading
+from ignite_bench.workloads.vision.datasets.files import IMAGE_ENDINGS, UNREAD_ENDINGS, entries
 from ignite_bench.workloads.vision.datasets.names import IMAGE_WORDS, MASK_WORDS, split_of, words
-from ignite_bench.workloads.vision.datasets.reading import Reading
 
 Folder = tuple[str, ...]  # the names on the way from the root
 
@@ -121,7 +121,7 @@ def _copies(tree: Tree) -> list[Folder]:
         alike = originals[folder[-1].casefold() if folder else "", splits, len(names), names[0], names[-1]]
         shorter = alike[: bisect_left(alike, len(folder), key=len)]
         twin = spellings.setdefault(tuple(map(str.casefold, folder)), folder)
-        others = shorter + [twin] * (twin != folder)
+        others = shorter if twin == folder else [*shorter, twin]
         if any(_repeats(folder, other) and _has_same_files(tree, folder, other) for other in others):
             copies.append(folder)
         else:

@@ -1,0 +1,127 @@
+"""Which options go together. What depends on the machine or the data is checked where those are known."""
+
+from typing import TYPE_CHECKING
+
+from ignite_bench.common.errors import ConfigError
+from ignite_bench.options.option import Trait
+from ignite_bench.options.precisions import PRECISIONS
+
+if TYPE_CHECKING:
+    from ignite_bench.options.config import Options, RunConfig
+
+COMPILE_MODES_WITH_GRAPHS = ("reduce-overhead", "max-autotune")
+# DDP rearranges its buckets in the first two steps, and PowerSGD's memory is kept by bucket.
+UNCOMPRESSED_STEPS = 2
+
+
+def check_as_given(config: "RunConfig") -> None:
+    """The rules that no default, launcher or workload can come to satisfy."""
+    refuse(config, config.chosen_recipe.refuses, "applies to the built-in image classifiers, not to --workload")
+    if config.inference:
+        refuse(config, Trait.NEEDS_TRAINING | Trait.BUILDS_OPTIMIZER, "applies to training, not to --inference")
+    if config.dataset_path is None:
+        refuse(config, Trait.PICKS_LABELS, "needs a dataset's path")
+        if config.dataset not in (None, "synthetic"):
+            raise ConfigError(
+                f"--dataset {config.dataset} needs a path. Give the folder that holds it, or one to download it into."
+            )
+    elif config.dataset == "synthetic":
+        raise ConfigError("--dataset synthetic reads no files. Leave out either the path or --dataset.")
+    elif config.chosen_recipe.fixed_batch_steps:
+        raise ConfigError(f"--recipe {config.recipe} reads no files. Leave out the path, or choose another recipe.")
+    if (config.node_rank or 0) >= (config.nnodes or 1):
+        raise ConfigError(f"--node_rank counts from 0, so {config.node_rank} needs a larger --nnodes.")
+    if config.target_accuracy and config.evaluate == "none":
+        raise ConfigError("--target_accuracy needs evaluation. Leave out --evaluate none.")
+    if config.resume and config.checkpoint_dir is None:
+        raise ConfigError("--resume needs the checkpoints' folder. Add --checkpoint_dir.")
+
+
+def check_with_defaults(config: "RunConfig") -> None:
+    """An option that is still open breaks no rule."""
+    if config.optimizer == "adamw" and config.momentum is not None:
+        raise ConfigError("--momentum applies to SGD, not to adamw. Leave it out.")
+    if config.optimizer == "apex_sgd" and config.fused_optimizer is False:
+        raise ConfigError("apex_sgd is always fused. Leave out --fused_optimizer, or use --optimizer sgd.")
+    if config.max_epochs and (config.lr_warmup_epochs or 0) > config.max_epochs:
+        raise ConfigError(f"--lr_warmup_epochs is more than the run's {config.max_epochs}. Lower it.")
+    if config.resident_data and config.num_workers:
+        raise ConfigError("--num_workers has no effect on resident data. Add --resident_data=false, or leave it out.")
+    if config.precision:
+        _check_precision(config, config.precision)
+    _check_ranks(config)
+    if config.cuda_graph is True and (obstacle := obstacle_to_capture(config)):
+        raise ConfigError(f"--cuda_graph cannot capture {obstacle}")
+
+
+def refuse(config: "RunConfig", traits: Trait, cause: str) -> None:
+    """Raises if an option with one of `traits` is given."""
+    for name in config.given_with(traits):
+        raise ConfigError(f"--{name} {cause}. Leave it out.")
+
+
+def _check_precision(config: "RunConfig", name: str) -> None:
+    spec = PRECISIONS[name]
+    conflicts_with_apex = {
+        "--emulate": config.emulate,
+        "--compile": config.compile,
+        "--accumulate": config.accumulate > 1,
+        "--inference": config.inference,
+        "--lower_convs": config.lower_convs and name == "apex-o1",
+        f"--sync {config.sync}": config.sync in ("powersgd", "partial"),
+    }
+    for flag, is_set in conflicts_with_apex.items():
+        if is_set and config.uses_apex_amp:
+            raise ConfigError(
+                f"{flag} does not work with apex.amp. Leave it out, or use: run --precision {spec.counterpart}"
+            )
+    if config.emulate and spec.half_type is None:
+        raise ConfigError(f"--emulate applies to half precision, not to {name}. Leave it out, or use amp.")
+    if config.loss_scale is not None and spec.loss_scale is None:
+        raise ConfigError(f"--loss_scale applies to amp-fp16, amp-o2 and Apex, not to {name}. Leave it out.")
+    if config.keep_batchnorm_fp32 is not None and not spec.casts_model:
+        raise ConfigError(f"--keep_batchnorm_fp32 applies to a half-precision model, not to {name}. Leave it out.")
+
+
+def _check_ranks(config: "RunConfig") -> None:
+    if config.backend is None and (names := config.given_with(Trait.NEEDS_BACKEND)):
+        raise ConfigError(f"--{names[0]} applies to several ranks. Add --backend nccl or gloo, or leave it out.")
+    if config.sync == "partial" and config.bucket_mb:
+        raise ConfigError("--bucket_mb has no effect on --sync partial, which sends no gradients. Leave it out.")
+    if config.sync == "powersgd" and (config.warmup_steps or 0) < UNCOMPRESSED_STEPS:
+        raise ConfigError(f"--sync powersgd cannot compress its first steps. Use --warmup_steps {UNCOMPRESSED_STEPS}.")
+    if config.sync_bn and config.keep_batchnorm_fp32 is False:
+        raise ConfigError("--sync_bn needs batch norm in fp32. Add --keep_batchnorm_fp32.")
+
+
+def waits_in_every_step(options: "Options[None]") -> bool:
+    """Whether a library waits for the GPU within a step, so that the host never gets ahead of it."""
+    # GradScaler hands the overflow to PyTorch's fused optimizers only, and reads it for any other.
+    reads_overflow = options.loss_scale is not None and (not options.fused_optimizer or options.optimizer == "apex_sgd")
+    exchange_waits = options.sync_bn or options.sync == "powersgd" or options.backend == "gloo"
+    return reads_overflow or exchange_waits or options.find_unused_parameters or options.uses_apex_amp
+
+
+def obstacle_to_capture(options: "Options[None]", heeds_phases: bool = True) -> str | None:
+    """The cause and the remedy, as they follow "--cuda_graph cannot capture"."""
+    if options.inference:
+        return "--inference. Use --compile reduce-overhead."
+    if options.accumulate > 1:
+        return "--accumulate. Use --compile, or a larger --batch_size."
+    if options.uses_apex:
+        return "Apex, which decides on the host and takes the rate as a number. Use a native precision and optimizer."
+    if options.fused_optimizer is False:  # a workload's own is tried
+        return "an unfused optimizer, which reads the learning rate or the overflow on the host. Add --fused_optimizer."
+    if options.sync == "powersgd":
+        return "--sync powersgd, whose hook waits for the device. Use --sync allreduce or fp16."
+    if options.sync == "partial":
+        return "--sync partial, which sends other weights in each step. Use --sync allreduce or fp16."
+    if options.backend == "gloo" and options.device != "cpu":
+        return "gloo, which sends through the host. Use --backend nccl."
+    if options.find_unused_parameters:
+        return "--find_unused_parameters, which waits for the device. Leave one of them out."
+    if options.phases and heeds_phases:
+        return "--phases, as a replayed step has no parts that can be timed. Leave one of them out."
+    if options.compile in COMPILE_MODES_WITH_GRAPHS:
+        return f"--compile {options.compile}, which has its own graphs. Use --compile, or max-autotune-no-cudagraphs."
+    return None

@@ -1,1 +1,0 @@
-"""Steps that follow the run, outside the clock, to explain its speed."""

@@ -1,0 +1,136 @@
+"""A workload's plain model: building it, trying it on the first samples, and describing it."""
+
+import hashlib
+import inspect
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from ignite_bench.common.errors import OUT_OF_MEMORY, BenchError, ConfigError, first_line
+from ignite_bench.handlers.metrics import leaf_metrics
+from ignite_bench.machine.snapshots import preserved
+from ignite_bench.machine.torch_state import evaluating, uncompiled
+from ignite_bench.options.callables import bound_arguments, is_from_python, plain_value
+from ignite_bench.options.config import Settings
+from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.results.notices import notice
+from ignite_bench.results.records import Notice, Record
+from ignite_bench.workloads.feed import trial_batch
+from ignite_bench.workloads.nested import Counted
+from ignite_bench.workloads.objective import Wrapped, compute_loss, fresh_metrics, infer, predict
+from ignite_bench.workloads.workload import Workload
+
+
+def checked_model(
+    workload: Workload, settings: Settings, device: torch.device
+) -> tuple[nn.Module, Record, list[Notice]]:
+    """The model on the device, its description for the result, and the warnings of the workload's `check`."""
+    try:
+        model = _built(workload, settings).to(device)
+        with preserved(device, model):
+            warnings = list(
+                (workload.check(model) if workload.check else _try(workload, model, settings, device)) or ()
+            )
+            # After a first call, which gives lazy layers their shapes. Stored fingerprints were taken there too.
+            fingerprint = _fingerprint(workload, model, settings) if is_from_python(settings.subject) else None
+    except BenchError:
+        raise
+    except Exception as error:
+        if OUT_OF_MEMORY.search(str(error)):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise ConfigError(
+            f"{settings.subject_flag} fails on its first samples: {cause}. --debug shows where."
+        ) from error
+    parameters = sum(weight.numel() for weight in model.parameters() if not is_lazy(weight))
+    notices = [notice("from_workload", warning=each) if isinstance(each, str) else each for each in warnings]
+    return model, {"parameters": parameters, "model_fingerprint": fingerprint}, notices
+
+
+def _built(workload: Workload, settings: Settings) -> nn.Module:
+    model = workload.model if isinstance(workload.model, nn.Module) else workload.model()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"{settings.subject_flag} builds a {type(model).__name__}. Return a torch.nn.Module.")
+    if settings.inference or not model.training:  # else its parts keep their modes, as frozen batch norm must
+        model.train(not settings.inference)
+    if not (settings.inference or any(parameter.requires_grad for parameter in model.parameters())):
+        raise ConfigError(f"{settings.subject_flag} has no parameter to train. Set requires_grad on some.")
+    return model
+
+
+def _try(workload: Workload, model: nn.Module, settings: Settings, device: torch.device) -> list[str]:
+    def on_a_batch_of(size: int) -> None:
+        # Some kernels of a GPU, such as FlashAttention's, take only half precision.
+        half_type = PRECISIONS[settings.precision].half_type if device.type == "cuda" else None
+        with torch.autocast(device.type, getattr(torch, half_type)) if half_type else nullcontext():
+            with torch.set_grad_enabled(not settings.inference):
+                step = infer if settings.inference else compute_loss
+                step(workload, Wrapped(model), trial_batch(workload, settings, "train", size, device))
+            if settings.evaluate != "none":
+                _try_metrics(workload, model, trial_batch(workload, settings, "test", size, device), device)
+
+    try:
+        with uncompiled():
+            on_a_batch_of(min(2, settings.batch_size))
+    except (RuntimeError, IndexError, ValueError, AssertionError):
+        try:  # a loss may need its whole batch, and an operator its compiler
+            on_a_batch_of(settings.batch_size)
+        except RuntimeError as error:
+            if not OUT_OF_MEMORY.search(str(error)):  # compiled, the run may yet fit
+                raise
+    return []
+
+
+def _try_metrics(workload: Workload, model: nn.Module, batch: Counted, device: torch.device) -> None:
+    """Now, rather than after the training."""
+    try:
+        with evaluating(model):
+            output = predict(workload, Wrapped(model), batch)
+            for metric in leaf_metrics(fresh_metrics(workload, device).values()):
+                metric.iteration_completed(SimpleNamespace(state=SimpleNamespace(output=output)))  # type: ignore[arg-type]
+    except (ValueError, TypeError) as error:
+        if isinstance(error, BenchError):
+            raise
+        raise ConfigError(
+            f"The workload cannot be evaluated: {first_line(error)}. Give it predict=, a function of the model and "
+            "the batch that returns what its metrics take."
+        ) from error
+
+
+def _fingerprint(workload: Workload, model: nn.Module, settings: Settings) -> str:
+    """It tells apart models from Python, whose names say little: two partials of one function have the same."""
+    if not settings.workload:
+        return model_fingerprint(model)
+    functions = [settings.workload, workload.loss, workload.optimizer, workload.collate]
+    functions += filter(None, (workload.param_groups, workload.schedule, workload.set_up, workload.before_epoch))
+    return model_fingerprint(Wrapped(model, repr(list(map(function_facts, functions)))))
+
+
+def model_fingerprint(model: nn.Module) -> str:
+    """Covers layers, shapes, settings and the code of the user's own `forward`s, but not the weights' values."""
+    facts: list[object] = []
+    for name, module in model.named_modules():
+        tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        facts += [name, type(module).__name__, module.extra_repr()]
+        facts += [(key, tuple(tensor.shape), tensor.requires_grad) for key, tensor in tensors if not is_lazy(tensor)]
+        if not type(module).__module__.startswith("torch."):
+            facts += [
+                (key, plain_value(value)) for key, value in sorted(vars(module).items()) if not key.startswith("_")
+            ]
+            code = getattr(type(module).forward, "__code__", None)
+            facts += [code.co_code, code.co_names, plain_value(code.co_consts)] if code else []
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def function_facts(function: object) -> list[object]:
+    """Its code, and the plain values that it has bound or closed over."""
+    inner = getattr(function, "func", function)  # of a functools.partial
+    facts: list[object] = [plain_value(inner), bound_arguments(function)]
+    if inspect.isfunction(inner):
+        code, closure = inner.__code__, inspect.getclosurevars(inner).nonlocals
+        numbers = [value for value in closure.values() if isinstance(value, int | float | str)]
+        facts += [code.co_code, code.co_names, plain_value(code.co_consts), numbers]
+    return facts

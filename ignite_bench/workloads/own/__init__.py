@@ -1,1 +1,0 @@
-"""A workload that the user brings."""

@@ -1,0 +1,151 @@
+"""A torch Dataset as a DataSource. The order and the random draws follow from the seed, the epoch and the position."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from ignite_bench.common.errors import DataError
+from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.machine.resources import RankShare
+from ignite_bench.options.config import RunConfig, Settings
+from ignite_bench.results.notices import notice
+from ignite_bench.results.records import DatasetFacts, Notice
+from ignite_bench.workloads.factory import is_stream, seeded
+from ignite_bench.workloads.nested import Counted, cloned, on_device
+from ignite_bench.workloads.samples import Answer, Next, Rows, Server, digest, seed_from
+from ignite_bench.workloads.source import DataSource, Shard, Split
+from ignite_bench.workloads.worker_pool import WorkerPool, workers_for_a_gpu
+from ignite_bench.workloads.workload import Workload
+
+PROBED_SAMPLES = 4
+STREAM_STEPS = 100  # of an epoch, where the data has no length and does not end before
+
+
+class DatasetSource(DataSource):
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._data: dict[Split, Any] = {"train": workload.data, "test": workload.test_data}
+        self._streams = [split for split, data in self._data.items() if data is not None and is_stream(data)]
+        self._first_batches: dict[tuple[Split, int], Answer] = {}
+        self.train_samples = _length(workload.data)
+        self.test_samples = 0 if workload.test_data is None else _length(workload.test_data)
+
+    def defaults(self, config: RunConfig, share: RankShare) -> dict[str, Any]:
+        if self.train_samples is None and not config.epoch_length and share.ranks == 1:  # others may see only a part
+            most = STREAM_STEPS * (config.global_batch_size or 1)
+            with seeded(config.first_seed):
+                if (samples := sum(1 for _ in islice(self._data["train"], most + 1))) <= most:
+                    self.train_samples = samples
+        workers = workers_for_a_gpu(share) if share.device.type == "cuda" else 0
+        return {
+            "num_workers": min(workers, 1) if self._streams else workers,
+            "epoch_length": STREAM_STEPS if self.train_samples is None else None,
+        }
+
+    def describe(self, settings: Settings) -> tuple[DatasetFacts, list[Notice]]:
+        data = self._data["train"]
+        lengths = [None if is_stream(each) else len(each) for each in self._data.values()]  # a stream's may be a rank's
+        return self.facts(type(data).__name__, "iterable" if is_stream(data) else "map-style", lengths), []
+
+    def trial_batch(self, shard: Shard, split: Split) -> Counted | None:
+        """The first samples. They are read once, as a stream may be slow to start."""
+        data, size = self._data[split], shard.options.batch_size
+        if (split, size) not in self._first_batches:
+            request = (
+                Next(split, 0, 0, 0, size, 0, 0) if is_stream(data) else Rows(split, [*range(len(data))[:size]], 0)
+            )
+            self._first_batches[split, size] = Server(self._workload)[request]
+        answer = self._first_batches[split, size]
+        return Counted(on_device(cloned(answer.batch), shard.device), answer.units) if answer.samples else None
+
+    def open(self, shard: Shard) -> None:
+        self.shard, self._settings, self._readings = shard, shard.options, count()
+        self._shared = [split for split in self._streams if self._is_the_same_on_all_ranks(split)]
+        self._pool = WorkerPool(Server(self._workload), shard.options.num_workers, shard.device)
+
+    def train_batches(self, epoch: int) -> Iterator[Counted]:
+        if "train" in self._streams:
+            return map(self._on_device, self._whole_batches(epoch))
+        order = np.random.default_rng([self._settings.seed, epoch]).permutation(len(self._data["train"]))
+        return self._rows("train", epoch, order[self.shard.positions])
+
+    def evaluation_batches(self, split: Split) -> Iterator[Counted]:
+        if split in self._streams:
+            return map(self._on_device, self._read_stream(split, 0, 0))
+        # Shards differ in length rather than repeat a sample.
+        return self._rows(split, 0, np.arange(len(self._data[split]))[self.shard.rank :: self._settings.world_size])
+
+    def findings(self) -> tuple[DatasetFacts, list[Notice]]:
+        return {}, [notice("stream_read_by_every_rank")] if "train" in self._shared else []
+
+    def settle(self) -> None:
+        self._pool.settle()
+
+    def waited_seconds(self) -> float:
+        return self._pool.waited_seconds
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _rows(self, split: Split, epoch: int, indices: Any) -> Iterator[Counted]:
+        size, seed = self._settings.batch_size, self._settings.seed
+        batches = (indices[start : start + size].tolist() for start in range(0, len(indices), size))
+        requests = (Rows(split, rows, seed_from(seed, epoch, rows[0])) for rows in batches)
+        return map(self._on_device, self._pool.answers(requests))
+
+    def _whole_batches(self, epoch: int) -> Iterator[Answer]:
+        """A stream that ends starts again, so that every rank takes the same number of steps."""
+        for lap in count():
+            answers = self._read_stream("train", epoch, lap)
+            whole = (answer for answer in answers if not answer.has_ended)
+            if (first := next(whole, None)) is None:
+                raise DataError("The workload's data ends before a batch is full. Lower --batch_size or --num_workers.")
+            yield first
+            yield from whole
+
+    def _read_stream(self, split: Split, epoch: int, lap: int) -> Iterator[Answer]:
+        """Workers are asked in turn, until each has come to its end."""
+        settings, size, reading = self._settings, self._settings.batch_size, next(self._readings)
+        before, after = (
+            (self.shard.rank, settings.world_size - 1 - self.shard.rank) if split in self._shared else (0, 0)
+        )
+        seeds = (seed_from(settings.seed, epoch, lap, number) for number in count())
+        requests = (Next(split, reading, epoch, before * size, size, after * size, seed) for seed in seeds)
+        workers, ended, first = max(1, settings.num_workers), set(), None
+        for number, answer in enumerate(self._pool.answers(requests)):
+            if workers > 1 and number < 2 and answer.samples:
+                first = _check_differs(digest(answer.batch), first)
+            if answer.samples:
+                yield answer
+            if answer.has_ended:
+                ended.add(number % workers)
+                if len(ended) == workers:
+                    return
+
+    def _is_the_same_on_all_ranks(self, split: Split) -> bool:
+        """Whether the stream begins alike on every rank, and so does not divide itself among them."""
+        if self._settings.world_size == 1:
+            return False
+        start = Server(self._workload)[Next(split, 0, 0, 0, PROBED_SAMPLES, 0, self._settings.seed)]
+        return len(set(from_all_ranks(digest(start.batch)))) == 1
+
+    def _on_device(self, answer: Answer) -> Counted:
+        return Counted(on_device(answer.batch, self.shard.device), answer.units)
+
+
+def _check_differs(own: str, other: str | None) -> str:
+    if own == other:
+        raise DataError(
+            "Two loader workers gave the same batch, so the iterable dataset does not divide itself among them. "
+            "Use --num_workers 1, or let it go by torch.utils.data.get_worker_info()."
+        )
+    return own
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):  # a chain of streams has the method, and raises
+        return None
