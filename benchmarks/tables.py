@@ -17,8 +17,6 @@ from ignite_bench.options.command_line import as_typed
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / name for name in ("benchmarks.md", "README.md", "docs/guides/nodes.md")]
 MIB = 2**20
-PEER_FILES = {"Zen 4": "peers", "Zen 5": "peers_zen5"}
-PEER_TARGETS = (2.3, 3.2, 1.6)  # in the order of the works in peers.py
 
 Runs = list[dict[str, Any]]
 
@@ -50,7 +48,7 @@ def labelled(name: str, runs: Runs) -> str:
     return f"{name}, emulated" if runs[0].get("emulated") else name
 
 
-def against(name: str, reference: str, *extras: tuple[str, Callable[[Runs], str]]) -> str:
+def against(name: str, reference: str) -> str:
     sides = stored(name)["runs"]
     rows = [
         [
@@ -58,12 +56,10 @@ def against(name: str, reference: str, *extras: tuple[str, Callable[[Runs], str]
             f"{median(speeds(runs)):,.1f}",
             "1" if side == reference else paired_ratio(speeds(runs), speeds(sides[reference])),
             memory(runs),
-            *(cell(runs) for _, cell in extras),
         ]
         for side, runs in sorted(sides.items(), key=lambda item: item[0] != reference)
     ]
-    titles = "".join(f" | {title}" for title, _ in extras)
-    return table(f"side | images/s | times {reference} | peak MiB{titles}", rows)
+    return table(f"side | images/s | times {reference} | peak MiB", rows)
 
 
 def machines() -> str:
@@ -81,11 +77,10 @@ def machines() -> str:
     )
 
 
-def _peer_races() -> Iterator[tuple[str, str, float, dict[str, Runs]]]:
+def _peer_races() -> Iterator[tuple[str, dict[str, Runs]]]:
     """The sides are the fastest peer, the plain loop with our heap setting, and our default."""
-    for cpu, file in PEER_FILES.items():
-        for (name, work), target in zip(stored(file)["works"].items(), PEER_TARGETS, strict=True):
-            yield cpu, name, target, {side: [each[side] for each in work["rounds"]] for side in work["rounds"][0]}
+    for name, work in stored("peers")["works"].items():
+        yield name, {side: [each[side] for each in work["rounds"]] for side in work["rounds"][0]}
 
 
 def _ratios(runs: Runs, reference: Runs) -> str:
@@ -98,20 +93,20 @@ def _spanned(ratios: Sequence[float]) -> str:
 
 def headline() -> str:
     rows = []
-    for cpu, name, target, sides in _peer_races():
+    for name, sides in _peer_races():
         peer, heap, ours = sides.values()
-        rows.append([cpu, name, next(iter(sides)), _ratios(ours, peer), target, _ratios(ours, heap)])
-    header = "CPU | work | fastest peer | our speed over it | target | over a plain loop with our heap setting"
+        rows.append([name, next(iter(sides)), _ratios(ours, peer), _ratios(ours, heap)])
+    header = "work | fastest peer | our speed over it | over a plain loop with our heap setting"
     return table(header, rows)
 
 
 def peers() -> str:
     rows = (
-        [cpu * (number == 0), name * (number == 0), side, f"{median(speeds(runs)):.1f}", memory(runs)]
-        for cpu, name, _, sides in _peer_races()
+        ["" if number else name, side, f"{median(speeds(runs)):.1f}", memory(runs)]
+        for name, sides in _peer_races()
         for number, (side, runs) in enumerate(sides.items())
     )
-    return table("CPU | work | side | images/s | peak MiB", rows)
+    return table("work | side | images/s | peak MiB", rows)
 
 
 def time_to_accuracy() -> str:
@@ -190,15 +185,6 @@ def pipeline(name: str) -> str:
     return table("pipeline | images/s | times torchvision", ([s, f"{median(sides[s]):,.0f}", ratios[s]] for s in sides))
 
 
-def other_models() -> str:
-    sides, rows = stored("other_models")["runs"], []
-    for workload in dict.fromkeys(side.partition(": ")[0] for side in sides):
-        stock, ours = sides[f"{workload}: --stock"], sides[f"{workload}: default"]
-        rates = (f"{median(speeds(runs)):.1f}" for runs in (stock, ours))
-        rows.append([workload, *rates, paired_ratio(speeds(ours), speeds(stock)), f"{memory(stock)}, {memory(ours)}"])
-    return table("workload | --stock, images/s | default, images/s | times --stock | peak MiB", rows)
-
-
 def operators() -> str:
     steps = stored("operators")["steps"]
     rows = []
@@ -209,43 +195,12 @@ def operators() -> str:
     return table(f"work | seconds a step | {' | '.join(next(iter(steps.values()))['seconds'])} | MFU", rows)
 
 
-def learning() -> str:
-    sides, rows = stored("learning")["runs"], []
-    reference = [run["accuracy"] for run in sides["fp32 --stock"]]
-    for side, runs in sides.items():
-        own = [run["accuracy"] for run in runs]
-        change = mean([100 * (one - other) for one, other in zip(own, reference, strict=True)]).format("+.1f")
-        by_seed = ", ".join(f"{accuracy:.1%}" for accuracy in own)
-        rows.append([labelled(side, runs), by_seed, f"{fmean(own):.1%}", "" if side == "fp32 --stock" else change])
-    return table("side | test accuracy by seed | mean | change, points", rows)
-
-
 def indexing() -> str:
     rows = []
     for files, runs in stored("indexing")["runs"].items():
         seconds, index, worker = (median(run[name] for run in runs) for name in runs[0])
         rows.append([f"{int(files):,}", f"{seconds:.2f}", f"{index:.0f}", f"{worker:.0f}"])
     return table("files | seconds | peak MiB added | a worker's MiB", rows)
-
-
-def trust() -> str:
-    figures, kills = stored("trust"), stored("kills")["kills"]
-    differing = sum(Estimate(*each).excludes(1) or 0 for each in figures["with_itself"])
-    rows = [
-        [f"simulated, with noise of {one:.0%} and {other:.0%}: the interval covers the truth", f"{share:.1%}"]
-        for one, other, share in figures["coverage"]
-    ]
-    slow = figures["slow_loader"]
-    gains = "; ".join(f"{run['predicted']:.2f} and {run['measured']:.2f}" for run in slow)
-    rows += [
-        ["a setting against itself: differences found", f"{differing} of {len(figures['with_itself'])}"],
-        ["the default against `--stock`", Estimate(*figures["stock"]).format(".2f")],
-        ["a slow loader: called input-bound", f"{sum(r['verdict'] == 'input-bound' for r in slow)} of {len(slow)}"],
-        ["its predicted gain, and that of a run with no loader", gains],
-        ["`compare` on 1,000 files", ", ".join(f"{seconds:.1f} s" for seconds in stored("comparing")["seconds"])],
-        ["kills that were survived; of them, during a save", f"{len(kills)}; {sum(k['in_a_save'] for k in kills)}"],
-    ]
-    return table("check | result", rows)
 
 
 def turns() -> str:
@@ -347,16 +302,12 @@ def _reference(workload: str, sides: dict[str, Runs]) -> tuple[str, Runs]:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    **{make.__name__: make for make in (machines, headline, peers, operators, time_to_accuracy, tuning, other_models)},
-    **{make.__name__: make for make in (own_loop, learning, indexing, overhead, recording, trust, turns, stopping)},
+    **{make.__name__: make for make in (machines, headline, peers, operators, time_to_accuracy, tuning)},
+    **{make.__name__: make for make in (own_loop, indexing, overhead, recording, turns, stopping)},
     **{make.__name__: make for make in (fleet, shaped_links, published_series, gpu)},
     "tune_example": lambda: _printed(stored("tuning")["workloads"]["compute-bound"]["printed"]),
     "fleet_example": lambda: _printed(stored("fleet")["printed"]),
     "speed_ups": lambda: against("speed_ups", "default"),
-    "compiled": lambda: against("compiled", "default"),
-    "sync": lambda: against(
-        "sync", "allreduce", ("MiB sent a step", lambda r: f"{r[0]['sync_bytes_per_step'] / MIB:.2f}")
-    ),
     "input_pipeline": lambda: pipeline("input_pipeline"),
     "photo_pipeline": lambda: pipeline("photo_pipeline"),
 }

@@ -1,5 +1,6 @@
 """Ignite's metrics over all ranks, also where one of them has nothing to evaluate."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
@@ -34,20 +35,20 @@ class Scoreboard:
 class WeightedMean(Metric):
     """Of batches' means, each given with its weight."""
 
-    def __init__(self, output_transform: Callable[[Any], tuple[torch.Tensor, int]], device: torch.device) -> None:
+    def __init__(self, output_transform: Callable[[Any], tuple[torch.Tensor, float]], device: torch.device) -> None:
         super().__init__(output_transform, device, skip_unrolling=True)
 
     def reset(self) -> None:
-        self._total, self._weight = torch.zeros((), dtype=torch.float64, device=self._device), 0
+        self._total, self._weight = torch.zeros((), dtype=torch.float64, device=self._device), 0.0
 
-    def update(self, output: tuple[torch.Tensor, int]) -> None:
+    def update(self, output: tuple[torch.Tensor, float]) -> None:
         if output[1]:
             self._total += output[0] * output[1]
             self._weight += output[1]
 
     def compute(self) -> float:
         totals, weights = zip(*from_all_ranks((self._total.item(), self._weight)), strict=True)
-        return float(sum(totals) / sum(weights))
+        return float(sum(totals) / sum(weights)) if any(weights) else math.nan
 
 
 def leaf_metrics(metrics: Iterable[object]) -> list[Metric]:

@@ -2,11 +2,13 @@
 
 import os
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from ignite_bench import Workload
 from ignite_bench.training.warmup import SOLO_STEPS
 
 
@@ -61,3 +63,9 @@ def slow_with_channels_last(num_classes):
     model = tiny(num_classes)
     model.register_forward_pre_hook(lambda _, inputs: pause(0.02 if inputs[0].is_contiguous() else 0.2))
     return model
+
+
+def regression():
+    """Its layer is called `model`, as the module around it was in format 1 of the checkpoints."""
+    model = nn.Sequential(OrderedDict(model=nn.Linear(3, 1)))
+    return Workload(model, torch.randn(12, 3), lambda model, batch: (model(batch) - 1).square().mean())

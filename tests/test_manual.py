@@ -143,9 +143,12 @@ def test_every_link_leads_to_a_file_and_a_heading():
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
+    def without_code(page):
+        return re.sub("```.*?```", "", page.read_text(), flags=re.DOTALL)
+
     broken = []
     for page in [*PAGES, ROOT / "benchmarks.md"]:
-        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", without_code(page)):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {file}#{anchor}")

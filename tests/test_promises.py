@@ -1,4 +1,4 @@
-"""What a release has promised: its names, flags and files. Release 0.1.0 wrote the fixtures, which never change."""
+"""What a release has promised: its names, flags and files. Earlier releases wrote the fixtures, which never change."""
 
 import copy
 import dataclasses
@@ -18,6 +18,11 @@ from ignite_bench import RunConfig, compare, load
 from ignite_bench.cli.main import main
 
 RELEASED = ROOT / "tests/fixtures/release-0.1.0"
+SECOND = ROOT / "tests/fixtures/release-9661c84"
+SECOND_JOBS = {
+    "recipe": {"model": "small_models:tiny", "batch_size": 8, "num_classes": 4, "momentum": 0.9},
+    "workload": {"workload": "small_models:regression", "batch_size": 4, "optimizer": "adamw"},
+}
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
 AS_THEN = {"batch_size": 8, "num_classes": 4, "device": "cpu", "threads": 1, "retain_heap": False, "quiet": True}
 
@@ -83,7 +88,9 @@ def test_a_results_parts_are_plain_and_lack_no_released_key(run):
     assert copy.deepcopy(result) == dataclasses.replace(result) == result
 
 
-@pytest.mark.parametrize("path", [path for path in sorted(RELEASED.rglob("*.json")) if path.stem != "interface"])
+@pytest.mark.parametrize(
+    "path", [path for path in sorted(RELEASED.parent.glob("release-*/**/*.json")) if path.stem != "interface"]
+)
 def test_a_released_result_opens_whole_and_compares(path):
     stored = json.loads(path.read_text())
     load(path).save("again.json")
@@ -118,3 +125,21 @@ def test_a_released_checkpoint_resumes_into_its_result_file():
     assert resumed.step_losses == pytest.approx(ignite_bench.run(**job).step_losses, rel=5e-3)
     assert resumed.warnings.count(before.warnings[0]) == 1
     assert load("result.json") == resumed
+
+
+@pytest.mark.parametrize("kind", SECOND_JOBS)
+def test_the_second_releases_checkpoints_of_a_recipe_and_of_a_workload_resume(kind):
+    shutil.copytree(SECOND / kind, "saved")
+    job = SECOND_JOBS[kind] | {"max_epochs": 2, "device": "cpu", "threads": 1, "retain_heap": False, "quiet": True}
+    resumed = ignite_bench.run(checkpoint_dir="saved", resume=True, **job)
+    assert (resumed.epochs[0].items() <= load(SECOND / f"{kind}.json").epochs[0].items(), len(resumed.restarts)) == (True, 1)
+    assert resumed.step_losses == pytest.approx(ignite_bench.run(**job).step_losses, rel=1e-3)
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_the_second_releases_sweep_of_a_workload_goes_on():
+    shutil.copytree(SECOND / "sweep", "folder")
+    before = [load(path) for path in Path("folder").iterdir()]
+    job = {"workload": "small_workloads:tagging", "batch_size": [4, 8], "device": "cpu", "threads": 1, "quiet": True}
+    after = ignite_bench.sweep(repeats=2, output="folder", **job)
+    assert (len(after.results), sum(result in before for result in after.results)) == (4, 2)

@@ -16,6 +16,8 @@ from ignite_bench.options.config import OPTIONS
 from ignite_bench.options.kinds import Switch
 from ignite_bench.options.option import Option, find_option
 
+JOINED_BY = {"tags": ",", "args": " "}  # where the flag is given several times
+
 
 def for_fire(arguments: Sequence[str]) -> list[str]:
     command, *rest = arguments
@@ -32,7 +34,8 @@ def for_fire(arguments: Sequence[str]) -> list[str]:
         if _is_flag(word):
             known, words_before = OPTIONS | dict(COMMANDS[command].own_options), len(words)
             name, value = _read_flag(word, words, known)
-            named[name] = f"{named[name]},{value}" if name == "tags" and name in named else value
+            is_added = name in JOINED_BY and name in named
+            named[name] = named[name] + JOINED_BY[name] + value if is_added else value
             if isinstance(known[name].kind, Switch) and len(words) < words_before and len(unnamed) == 2:
                 switches_with_a_word.append(name)
         else:

@@ -27,6 +27,7 @@ WORKLOAD = {"data": "other data", "parameters": "another number of parameters"} 
     name: "another " + name.replace("num_", "number of ").replace("_", " ") for name in options_with(Trait.WORK)
 }
 WORKLOAD |= {"accumulate": "another accumulation", "inference": "inference against training"}
+WORKLOAD |= {"args": "other --args"}
 OTHER_SAMPLE_SIZE = 1.1  # in units per sample
 SAID_FOR_THE_SIDE = ("emulated", "emulated_without_hardware", "stall")  # the codes of notices
 
@@ -90,7 +91,10 @@ def _memory_remedy(side: Side, sides: Sequence[Side]) -> str:
 
 def other_work(side: Side, baseline: Side) -> list[str]:
     """What makes a ratio of their speeds no speed-up, as far as both tell."""
-    own, other = (each.settings | {"parameters": each.typical.parameters} for each in (side, baseline))
+    own, other = (
+        each.settings | {"parameters": each.typical.parameters, "args": each.options.args or ""}
+        for each in (side, baseline)
+    )
     differs = {name for name in WORKLOAD if None not in (own[name], other[name]) and own[name] != other[name]}
     if (
         own["global_batch_size"]

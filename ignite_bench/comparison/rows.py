@@ -9,6 +9,7 @@ from ignite_bench.common.text import few
 from ignite_bench.comparison.intervals import Estimate, Ratio, difference, geometric_mean, mean
 from ignite_bench.comparison.scaling import Scaling, find_scaling
 from ignite_bench.comparison.sides import Side, baseline_of, repeat_command, speed_ratio
+from ignite_bench.options.arguments import by_name
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.results.records import Record
 
@@ -16,7 +17,7 @@ SAME_WITHIN = 0.05
 # Most of the other options follow from these.
 TELLING = ("model", "precision", "stock", "recipe", "dataset", "ranks", "batch_size", "hardware", "torch", "driver")
 ALWAYS_NAMED = ("model", "precision", "hardware")
-TAG = "tag "  # before its key, which may be the name of an option
+TAG, ARGUMENT = "tag ", "argument "  # before its key, which may be the name of an option
 SELF_EXPLAINING = (*ALWAYS_NAMED, "workload", "recipe", "dataset", "source")
 
 
@@ -65,6 +66,7 @@ class Row:
             **_with_ends("peak_memory_ratio", self.memory_ratio),
             "unit": side.unit,
             "tags": side.options.tags,
+            "args": side.options.args,
             **{f"latency_{name}_seconds": side.latency(name) for name in ("p50", "p99")},
             **{name: side.cost(name) for name in ("cost_per_million_samples", "cost_to_accuracy")},
         }
@@ -142,22 +144,30 @@ def differing(records: Sequence[Record]) -> list[str]:
 
 def labels(sides: Sequence[Side]) -> list[str]:
     swept = [side.swept for side in sides]
-    tags = [{TAG + key: value for key, value in side.tags.items()} for side in sides]
+    tags = [{TAG + key: value for key, value in side.tags.items()} | _arguments(side) for side in sides]
     facts = [s.settings | s.machine | s.swept | own | {"source": s.source} for s, own in zip(sides, tags, strict=True)]
     for fact, side in zip(facts, sides, strict=True):
         fact["host"] = few(side.hosts, 2) or None  # last, so that it is named only where nothing else tells
     chosen = differing(tags) + (differing(swept) if all(side.typical.sweep for side in sides) else [])
+    chosen = [name for name in chosen if name != "args"]  # each of them has its own name
     known = [fact for fact, side in zip(facts, sides, strict=True) if side.typical.environment]
     varied = differing(known)
     for name in dict.fromkeys([*(name for name in TELLING if name in varied), *varied]):
         is_named = name in chosen or (name == "model" and "workload" in chosen)
         if not is_named and (name in ALWAYS_NAMED or _kinds(known, [*chosen, name]) > _kinds(known, chosen)):
             chosen.append(name)
-    chosen = chosen or list(tags[0]) or ["model", "precision"]
+    chosen = chosen or [name for name in tags[0] if name.startswith(TAG)] or ["model", "precision"]
     named = [", ".join(_words(name, fact.get(name)) for name in chosen) for fact in facts]
     if len(set(named)) == len(named):
         return named
     return [f"{label} (row {number})" for number, label in enumerate(named, 1)]
+
+
+def _arguments(side: Side) -> Record:
+    try:
+        return {ARGUMENT + key: value for key, value in by_name(side.options.args).items()}
+    except ValueError:  # the file was edited
+        return {ARGUMENT + "args": side.options.args}
 
 
 def _kinds(facts: Sequence[Record], names: Sequence[str]) -> int:
@@ -165,4 +175,6 @@ def _kinds(facts: Sequence[Record], names: Sequence[str]) -> int:
 
 
 def _words(name: str, value: object) -> str:
+    if name.startswith(ARGUMENT):
+        return f"{name.removeprefix(ARGUMENT)}={value or 'default'}"
     return str(value or "unnamed") if name in SELF_EXPLAINING else f"{name.removeprefix(TAG)}={as_typed(value)}"

@@ -103,7 +103,7 @@ class Settings(Options[NoReturn]):
 
     def __post_init__(self) -> None:
         idle = self.chosen_recipe.refuses | (Trait.NONE if self.optimizer else Trait.BUILDS_OPTIMIZER)
-        needed = [f.name for f in fields(self) if Open in get_args(f.type) and f.name not in options_with(idle)]
+        needed = [name for name in MAY_BE_OPEN if name not in options_with(idle)]
         if unresolved := [name for name in needed if getattr(self, name) is None]:
             raise TypeError(f"Nothing has resolved {', '.join(unresolved)}.")
 
@@ -128,6 +128,7 @@ class StoredOptions(Options[NoReturn]):
 
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Options)}
 UNSET: dict[str, Any] = {declared.name: declared.default for declared in fields(Options)}
+MAY_BE_OPEN = [declared.name for declared in fields(Options) if Open in get_args(declared.type)]
 
 
 @cache

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, TypeVar
 
+from ignite_bench.options.arguments import Arguments
 from ignite_bench.options.kinds import (
     Choice,
     ColumnName,
@@ -40,6 +41,8 @@ class WorkloadOptions(Generic[Open]):
     """The dataset's folder or archive, or a folder to download it into. Default: synthetic data."""
     workload: Any = option(WorkloadFactory(), T.SUBJECT | T.COMMON)
     """A function that returns your own Workload: a model, data and a loss. Default: image classification."""
+    args: str | None = option(Arguments(), T.WORK | T.COMMON)
+    """Keyword arguments for --workload's function. A sweep takes lists, as in "width=64,128"."""
     recipe: str | Open = option(Choice(tuple(RECIPES)), T.WORK | T.NEEDS_IMAGES)
     """Named set of defaults. Default: cifar100."""
     model: str | Callable[..., Any] | Open = option(Model(), T.SUBJECT | T.WORK | T.NEEDS_IMAGES | T.COMMON)
@@ -97,6 +100,8 @@ class OptimizerOptions(Generic[Open]):
     """SGD's momentum."""
     weight_decay: float | Open = option(Number(), T.BUILDS_OPTIMIZER)
     """The weight decay; 0.01 for adamw."""
+    clip_grad_norm: float | None = option(Number(zero_allowed=False), T.NEEDS_TRAINING)
+    """Scale each update's gradients down to at most this norm. Default: no clipping."""
     lr_schedule: str | Open = option(Choice(("constant", "linear", "cosine", "triangle", "workload")))
     """How the rate falls over the run, step by step; triangle first rises, and workload is a Workload's `schedule`."""
     lr_warmup_epochs: float | Open = option(Number())

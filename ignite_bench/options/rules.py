@@ -17,6 +17,8 @@ UNCOMPRESSED_STEPS = 2
 def check_as_given(config: "RunConfig") -> None:
     """The rules that no default, launcher or workload can come to satisfy."""
     refuse(config, config.chosen_recipe.refuses, "applies to the built-in image classifiers, not to --workload")
+    if config.args and not config.workload:
+        raise ConfigError("--args goes to the function that --workload names. Add that, or leave out --args.")
     if config.inference:
         refuse(config, Trait.NEEDS_TRAINING | Trait.BUILDS_OPTIMIZER, "applies to training, not to --inference")
     if config.dataset_path is None:

@@ -263,6 +263,8 @@ def _training_rows(result: RunResult) -> Rows:
     """The default recipe is not named: it is called after a dataset, which the run need not have used."""
     options = result.options
     recipe = [] if options.recipe in (None, DEFAULT_RECIPE) else [("Recipe", options.recipe)]
+    if options.args:
+        recipe.append(("Arguments", printable(options.args)))
     if options.inference:
         return [*recipe, ("Seed", str(options.seed))]
     values = {"lr": options.lr, "momentum": options.momentum, "weight_decay": options.weight_decay}
@@ -270,6 +272,8 @@ def _training_rows(result: RunResult) -> Rows:
     optimizer = f"{options.optimizer} with {', '.join(rates)}" if rates else "the workload's optimizer"
     if options.lr_schedule != "constant":
         optimizer += f", {options.lr_schedule} schedule"
+    if options.clip_grad_norm:
+        optimizer += f", gradients clipped to norm {options.clip_grad_norm:g}"
     return [*recipe, ("Optimizer", f"{optimizer}; seed {options.seed}")]
 
 

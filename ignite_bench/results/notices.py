@@ -41,6 +41,8 @@ SENTENCES = {
     "from_workload": "{warning}",
     "unused_parameters": "{count:parameter} got no gradient in a trial step ({names}), so DDP looks for such in every "
     "step, which takes time. Freeze them if they are never used.",
+    "accumulated_before_updates": "With --accumulate, each optimizer steps in the last batch. So the gradients that "
+    "{later} takes from the other batches come from before {first} has stepped, unlike those of one large batch.",
     "uncounted_operators": "The arithmetic of {operators} cannot be counted, so there is no MFU.",
     "not_counted": "There is no MFU, as {cause}.",
     # The settings

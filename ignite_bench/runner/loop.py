@@ -40,8 +40,9 @@ class EpochLoop:
             self._windows.continue_after(self._result.steps)
             lengths = {"epoch_length": len(feed), "max_epochs": settings.max_epochs}
             trainer.load_state_dict({"epoch": resumed_after} | lengths)
-        for group in range(0 if settings.inference else len(learner.optimizer.param_groups)):
-            Schedule(learner.optimizer, group, learner.workload, settings, len(feed)).attach_to(trainer)
+        for optimizer in learner.optimizers.values():
+            for group in range(len(optimizer.param_groups)):
+                Schedule(optimizer, group, learner.workload, settings, len(feed)).attach_to(trainer)
         learner.phases.attach(trainer)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._before_epoch)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)

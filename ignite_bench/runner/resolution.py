@@ -33,7 +33,7 @@ def resolve(asked: RunConfig, share: RankShare, kept: dict[object, Any] | None =
     defaults = {**DEFAULTS, **asked.recipe_defaults(), **workload.defaults}
     if workload.schedule:
         defaults["lr_schedule"] = "workload"
-    if workload.optimizer:
+    if workload.builds_optimizers:
         refuse(asked, Trait.BUILDS_OPTIMIZER, "has no effect, as the workload builds its own optimizer")
         defaults = without(Trait.BUILDS_OPTIMIZER, defaults)
     config = with_data_defaults(fill_in(asked, defaults, share), workload, share, defaults["evaluate"])

@@ -25,6 +25,7 @@ from ignite_bench.results.faults import find_stragglers, straggler_notices, with
 from ignite_bench.results.file import ResultFile
 from ignite_bench.results.labels import caveats, class_words, size_words, title_of, unit_of
 from ignite_bench.results.limits import can_get_ahead
+from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Epoch, Notice, Scores
 from ignite_bench.runner.meters import Meters
 from ignite_bench.training.arithmetic import describe_arithmetic
@@ -108,6 +109,8 @@ class RunRecorder:
     def note_arithmetic(self) -> None:
         if self.result.known.arithmetic is None:  # a resumed run keeps the peak of the machine that it began on
             self.result.update(arithmetic=describe_arithmetic(self._learner))
+            if self._settings.accumulate > 1 and len(updates := self._learner.observation.updates) > 1:
+                self.notify([notice("accumulated_before_updates", first=updates[0], later=list(updates[1:]))])
 
     def note_start(self, solo: EpochTimer | None) -> None:
         """`solo` has timed this rank's steps without gradient sync."""

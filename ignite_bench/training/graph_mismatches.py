@@ -26,7 +26,7 @@ State = dict[str, Any]  # each part's state_dict
 
 def current_state(learner: Learner) -> State:
     """A copy on the CPU."""
-    parts: State = {"model": learner.model, "optimizer": learner.optimizer, "precision": learner.precision}
+    parts: State = {"model": learner.model, **learner.optimizers.as_parts(), "precision": learner.precision}
     state = {name: part.state_dict() for name, part in (parts | {"random": RandomState(learner.device)}).items()}
     return dict(tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), state))
 
@@ -62,8 +62,8 @@ def state_mismatches(before: State, eager: State, replayed: State) -> Iterator[s
 
 def _kind(path: tuple[str, ...]) -> str:
     """Tensors are judged together: alone, one whose true gradient is zero would be all rounding."""
-    if path[0] == "optimizer":
-        return f"the optimizer's {path[-1]}"
+    if path[0].startswith("optimizer"):
+        return f"the {path[0]}'s {path[-1]}"
     if path[0] == "precision":
         return "the master weights"
     return "the running statistics" if path[-1].endswith(RUNNING_STATISTICS) else "the weights"

@@ -21,19 +21,20 @@ class GraphedStep:
 
     def __init__(self, learner: Learner) -> None:
         self._step, self._augmented, self._sync = learner.step, learner.feed.augmented, learner.sync
-        self._model, self._optimizer, self._device = learner.model, learner.optimizer, learner.device
+        self._model, self._optimizers, self._device = learner.model, learner.optimizers, learner.device
         self._graphs: dict[bool, cuda_graphs.Graph[Outputs]] = {}  # by whether gradient sync is on
         self._batch: MicroBatches = []
         self._inputs: list[Tensor] = []  # the tensors of that batch
         self._form: Hashable = None
-        self._rates = [torch.zeros((), device=self._device) for _ in self._optimizer.param_groups]
-        self._optimizer_state: dict[Tensor, dict[str, Any]] = {}
+        self._rates = [torch.zeros((), device=self._device) for _ in self._optimizers.param_groups]
+        self._optimizer_state: dict[tuple[str, Tensor], dict[str, Any]] = {}  # by optimizer and weight
         self._kept_alive: list[object] = []
         self._made_capturable: list[int] = []  # the numbers of those groups
         self._heartbeat = torch.zeros(1, device=self._device)
         self.eager_steps = 0  # for want of a graph of their batch's form
         # It replaces the optimizer's tensors, while the graph would go on updating the old ones.
-        self._optimizer.register_load_state_dict_post_hook(lambda _: self.adopt_optimizer_state())
+        for optimizer in self._optimizers.values():
+            optimizer.register_load_state_dict_post_hook(lambda _: self.adopt_optimizer_state())
 
     def __call__(self, engine: Engine | None, batch: MicroBatches) -> Outputs:
         if (graph := self._graphs.get(self._sync.is_on)) is None:
@@ -51,25 +52,30 @@ class GraphedStep:
             torch.distributed.all_reduce(self._heartbeat)
         return outputs
 
-    def make_optimizer_capturable(self) -> None:
-        """Its step counts must then be on the device. `close` takes it back."""
-        for number, group in enumerate(self._optimizer.param_groups):
+    def make_optimizers_capturable(self) -> None:
+        """Their step counts must then be on the device. `close` takes it back."""
+        groups = ((each, group) for each in self._optimizers.values() for group in each.param_groups)
+        for number, (optimizer, group) in enumerate(groups):
+            vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
             if group.get("capturable") is False and not group.get("fused"):
                 group["capturable"] = True
                 self._made_capturable.append(number)
-                for state in filter(None, map(self._optimizer.state.get, group["params"])):
+                for state in filter(None, map(optimizer.state.get, group["params"])):
                     if isinstance(state.get("step"), Tensor):
                         state["step"] = state["step"].to(self._device)
-        vars(self._optimizer)["_warned_capturable_if_run_uncaptured"] = True
 
     def capture(self, batch: MicroBatches) -> None:
         """Call it after some eager steps, in which the libraries set themselves up."""
         if not self._batch:
             self._batch = cloned(batch)
             self._inputs, self._form = tensors_and_form(self._batch, self._device)
-        self._optimizer.zero_grad()  # so that their memory is given back before the graph takes its own
-        self._kept_alive += held_by(self._model, self._optimizer)  # such as a cache, which undoing warm-up drops
-        self._optimizer_state = {weight: dict(state) for weight, state in self._optimizer.state.items()}
+        self._optimizers.zero_grad()  # so that their memory is given back before the graph takes its own
+        self._kept_alive += held_by(self._model, self._optimizers)  # such as a cache, which undoing warm-up drops
+        self._optimizer_state = {
+            (name, weight): dict(state)
+            for name, each in self._optimizers.items()
+            for weight, state in each.state.items()
+        }
         own_containers = map_tensors(lambda tensor: tensor, self._batch)  # as a loss may pop its labels
         with self._rates_on_the_device():
             self._graphs[self._sync.is_on] = cuda_graphs.Graph(
@@ -78,8 +84,8 @@ class GraphedStep:
 
     def adopt_optimizer_state(self) -> None:
         """Puts the values of the present state into the captured tensors. What it has yet to create starts as zeros."""
-        for weight, captured in self._optimizer_state.items():
-            state = self._optimizer.state[weight]
+        for (optimizer, weight), captured in self._optimizer_state.items():
+            state = self._optimizers[optimizer].state[weight]
             for name, value in captured.items():
                 if not isinstance(value, Tensor):
                     state.setdefault(name, value)
@@ -94,12 +100,12 @@ class GraphedStep:
             self._graphs.popitem()[1].release()
         self._batch, self._inputs, self._optimizer_state, self._kept_alive = [], [], {}, []
         while self._made_capturable:
-            self._optimizer.param_groups[self._made_capturable.pop()]["capturable"] = False
+            self._optimizers.param_groups[self._made_capturable.pop()]["capturable"] = False
 
     def _copy_in(self, inputs: list[Tensor]) -> None:
         for fixed, tensor in zip(self._inputs, inputs, strict=True):
             fixed.detach().copy_(tensor)
-        for rate, group in zip(self._rates, self._optimizer.param_groups, strict=True):
+        for rate, group in zip(self._rates, self._optimizers.param_groups, strict=True):
             rate.fill_(group.get("lr") or 0)
 
     def _copy_out(self, outputs: Outputs) -> Outputs:
@@ -109,7 +115,7 @@ class GraphedStep:
     @contextmanager
     def _rates_on_the_device(self) -> Iterator[None]:
         """Only for the capture: schedules and checkpoints go on seeing plain numbers."""
-        groups = self._optimizer.param_groups
+        groups = self._optimizers.param_groups
         before = [dict(group) for group in groups]
         for group, rate in zip(groups, self._rates, strict=True):
             if group.get("lr") is not None:

@@ -14,11 +14,14 @@ from ignite_bench.options.config import Settings
 from ignite_bench.results.records import Notice
 from ignite_bench.training.averaging import Averaging
 from ignite_bench.training.observation import Observation, observe
+from ignite_bench.training.optimizers import Optimizers
 from ignite_bench.training.precision.policy import Precision
 from ignite_bench.training.step import TrainStep, make_inference_step, make_train_step
 from ignite_bench.training.sync.base import Sync
+from ignite_bench.training.update import Update
 from ignite_bench.workloads.feed import Feed
-from ignite_bench.workloads.objective import Call, Wrapped
+from ignite_bench.workloads.model import callable_parts
+from ignite_bench.workloads.objective import Call, Forward, Wrapped
 from ignite_bench.workloads.workload import Workload
 
 
@@ -26,7 +29,7 @@ class Learner:
     """It starts as a plain model on the device. Each pass changes or adds a part, and finds those of earlier passes."""
 
     precision: Precision
-    optimizer: torch.optim.Optimizer
+    optimizers: Optimizers
 
     def __init__(
         self, model: nn.Module, workload: Workload, settings: Settings, device: torch.device, feed: Feed | None
@@ -34,11 +37,12 @@ class Learner:
         self.model, self.workload, self.settings, self.device, self._feed = model, workload, settings, device, feed
         self.wrapped = Wrapped(model)
         self.sync = Sync(self.wrapped)
-        self.module: nn.Module = self.wrapped  # what the step calls: the same within DDP and torch.compile
+        self.module: Forward = self.wrapped  # what the step calls: the same within DDP and torch.compile
         self.phases = Phases()
         if settings.phases:
             self.phases = PhaseTimer(device, bool(settings.sync), settings.inference)
-            self.phases.watch(model)
+            for part in callable_parts(model):
+                self.phases.watch(part)
         self.averaging: Averaging | None = None
         self.notices: list[Notice] = []
         self.cleanup = ExitStack()
@@ -52,7 +56,8 @@ class Learner:
     def step(self) -> TrainStep:
         if self.settings.inference:
             return make_inference_step(self.module, self.workload, self.precision, self.phases)
-        return make_train_step(self.module, self.workload, self.optimizer, self.precision, self.sync, self.phases)
+        update = Update(self.optimizers, self.precision, self.sync, self.phases, self.settings.clip_grad_norm)
+        return make_train_step(self.module, self.workload, update)
 
     @cached_property
     def observation(self) -> Observation:
@@ -60,15 +65,14 @@ class Learner:
         with self.steps_undone() as start:
             step = next(iter(self.feed))[:1]
             [batch] = self.feed.augmented(step) if self.feed.leaves_augmenting else step
-            optimizer = None if self.settings.inference else self.optimizer
-            return observe(self.wrapped, self.workload, self.precision, optimizer, batch, start)
+            return observe(self.wrapped, self.workload, self.precision, self.optimizers, batch, start)
 
     def forward(self, call: Call) -> Any:
         """At the run's precision, outside DDP and torch.compile."""
         return self.precision.forward(self.wrapped, call)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.device, self.model, self.optimizer, parts=[self.precision])
+        return Snapshot(self.device, self.model, self.optimizers, parts=[self.precision])
 
     @contextmanager
     def steps_undone(self) -> Iterator[Snapshot]:

@@ -1,5 +1,6 @@
 """One eager step of the bare model, watched: its arithmetic, its waits for the device, and what it leaves unused."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -10,17 +11,19 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ignite_bench.common.errors import OUT_OF_MEMORY, ConfigError, first_line
+from ignite_bench.handlers.phases import Phases
 from ignite_bench.machine.snapshots import Snapshot
 from ignite_bench.machine.torch_state import uncompiled
 from ignite_bench.training.flops import FlopCounter
+from ignite_bench.training.optimizers import Optimizers
 from ignite_bench.training.precision.policy import Precision
-from ignite_bench.training.step import Update
+from ignite_bench.training.step import make_train_step
 from ignite_bench.training.sync.base import Sync, buffers_read_in_training
+from ignite_bench.training.update import NO_GRADIENT, Update
 from ignite_bench.workloads.nested import Counted, cloned
-from ignite_bench.workloads.objective import Wrapped, compute_loss, infer
+from ignite_bench.workloads.objective import Wrapped, infer
 from ignite_bench.workloads.workload import Workload
 
-NO_GRADIENT = "The loss gives the model no gradient. Compute it from the model that it is passed."
 MASK_TYPES = (torch.bool, torch.uint8)
 
 
@@ -33,6 +36,8 @@ class Observation:
     waits_for_device: bool = True  # unless the step was seen not to
     shapes_from_values: tuple[str, ...] = ()  # the operators whose output has such a shape
     unused_parameters: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()  # the names of the optimizers, for each time that some step
+    depends_on_iteration: bool = False
     changes_buffers: bool = False  # besides the running statistics of norms, which training never reads
 
 
@@ -40,39 +45,42 @@ def observe(
     wrapped: Wrapped,
     workload: Workload,
     precision: Precision,
-    optimizer: torch.optim.Optimizer | None,
+    optimizers: Optimizers,
     batch: Counted,
     start: Snapshot,
 ) -> Observation:
     """The caller undoes the step with `start`. A model that cannot be watched gets the reason, and no error."""
     model, units = wrapped.model, batch.units
-    seen, forward = Observation(units), partial(precision.forward, wrapped)
+    seen, counter, waits = Observation(units), FlopCounter(), HostWaits(precision.device)
 
-    def compute_gradients() -> Tensor:
-        assert optimizer
-        optimizer.zero_grad()
-        loss = compute_loss(workload, forward, cloned(batch))["loss"]
-        if not loss.requires_grad:
-            raise ConfigError(NO_GRADIENT)
-        precision.backward(loss)
-        return loss.detach()
+    class WatchedUpdate(Update):
+        def step(self, names: Sequence[str], closure: Any = None) -> None:
+            # With one loss, DDP holds every parameter. In a workload's own step, it holds those of one update.
+            unused = _unused_parameters(model, optimizers.parameters_of(names) if workload.step else model.parameters())
+            seen.unused_parameters, seen.updates = (
+                (*seen.unused_parameters, *unused),
+                (*seen.updates, " and ".join(names)),
+            )
+            counted = counter.flops, set(counter.uncounted)
+            super().step(names, closure)
+            counter.flops, counter.uncounted = counted  # an optimizer's products are not the model's
 
     def step(counting: AbstractContextManager[object], watching: AbstractContextManager[object]) -> None:
-        if optimizer is None:
+        if not optimizers:
             with counting, watching, torch.no_grad():
-                infer(workload, forward, cloned(batch))
+                infer(workload, partial(precision.forward, wrapped), cloned(batch))
             return
         buffers = {name: (each, each.clone()) for name, each in buffers_read_in_training(model).items()}
+        seen.unused_parameters = seen.updates = ()
+        update, batches = WatchedUpdate(optimizers, precision, Sync(model), Phases(), None), [cloned(batch)]
         with counting, watching:
-            loss = compute_gradients()
-        seen.unused_parameters, seen.changes_buffers = _unused_parameters(model), _have_changed(buffers, model)
-        update = Update(optimizer, precision, Sync(model))
-        with watching:
-            update(loss, compute_gradients)
+            make_train_step(wrapped, workload, update)(None, batches)
+        seen.changes_buffers, seen.depends_on_iteration = _have_changed(buffers, model), update.depends_on_iteration
         if update.takes_closure:
             seen.why_not_counted = "the optimizer computes the loss several times in a step"
+        if update.depends_on_iteration:
+            seen.why_not_counted = "the step reads train.iteration, so one step may not stand for the others"
 
-    counter, waits = FlopCounter(), HostWaits(precision.device)
     try:
         with uncompiled():
             step(counter, waits)
@@ -94,15 +102,13 @@ def observe(
     return seen
 
 
-def _unused_parameters(model: nn.Module) -> tuple[str, ...]:
+def _unused_parameters(model: nn.Module, parameters: Iterable[Tensor]) -> list[str]:
     """An optimizer that steps within the backward pass leaves no gradient behind."""
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    unused = [
-        name for name, weight in trained.items() if weight.grad is None and not weight._post_accumulate_grad_hooks
-    ]
+    trained = {weight for weight in parameters if weight.requires_grad}
+    unused = {weight for weight in trained if weight.grad is None and not weight._post_accumulate_grad_hooks}
     if len(unused) == len(trained):
         raise ConfigError(NO_GRADIENT)
-    return tuple(unused)
+    return [name for name, weight in model.named_parameters() if weight in unused]
 
 
 def _have_changed(before: dict[str, tuple[Tensor, Tensor]], model: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.machine.snapshots import TENSOR_HOOKS, Snapshot
 from ignite_bench.machine.torch_state import uncompiled
-from ignite_bench.training.optimizers import match_layouts
+from ignite_bench.training.fused import match_layouts
 from ignite_bench.training.passes.base import ModelPass, Pass
 from ignite_bench.training.passes.convolutions import convolutions
 from ignite_bench.training.passes.table import PASSES

@@ -2,14 +2,13 @@
 
 import copy
 import importlib
-import inspect
 import random
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ignite_bench.common.errors import ConfigError, did_you_mean, first_line
 from ignite_bench.machine.torch_state import torch_state
+from ignite_bench.options.arguments import keywords_for
 from ignite_bench.options.callables import FROM_PYTHON
 from ignite_bench.options.config import OPTIONS, UNSET, RunConfig
 from ignite_bench.options.option import Trait, find_option, parse_option
@@ -28,7 +28,7 @@ from ignite_bench.workloads.source import DataSource
 from ignite_bench.workloads.workload import WeightAveraging, Workload
 
 FUNCTIONS: tuple[str, ...] = ("loss", "count", "collate", "optimizer", "predict", "infer", "param_groups", "schedule")
-FUNCTIONS += ("set_up", "before_epoch", "check")
+FUNCTIONS += ("optimizers", "step", "set_up", "before_epoch", "check")
 # They are needed before a factory is called.
 SET_EARLIER = Trait.OUTPUT | Trait.SETS_RANKS | Trait.NEEDS_BACKEND | Trait.FREE_BY_REPEAT | Trait.NEEDS_IMAGES
 _used_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -38,10 +38,10 @@ def build_workload(config: RunConfig, only_to_check: bool = False) -> Workload:
     """A run trains, casts and lowers the model. So one that the caller holds is copied, and none is used twice."""
     name = config.subject_flag
     factory = imported(config.workload, "workload") if isinstance(config.workload, str) else config.workload
-    takes_a_path = callable(factory) and "dataset_path" in inspect.signature(factory).parameters
-    if config.dataset_path and not takes_a_path:
-        raise ConfigError(f"{name} takes no dataset_path. Leave out the path, or give the factory that argument.")
-    workload, is_new = (factory, False) if isinstance(factory, Workload) else _call(factory, config, name)
+    keywords = keywords_for(factory if callable(factory) else lambda: factory, config.args, config.dataset_path, name)
+    workload, is_new = (
+        (factory, False) if isinstance(factory, Workload) else _call(partial(factory, **keywords), config, name)
+    )
     if fault := next(_faults(workload), None):
         raise ConfigError(f"{name} {fault}")
     workload = replace(workload, defaults=_checked_defaults(workload.defaults, name))
@@ -68,7 +68,7 @@ def _call(factory: Callable[..., Workload], config: RunConfig, name: str) -> tup
             current_folder_importable(),
             nn.modules.module.register_module_parameter_registration_hook(lambda *_: made.append(True)),
         ):
-            return factory(**{"dataset_path": config.dataset_path} if config.dataset_path else {}), bool(made)
+            return factory(), bool(made)
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise ConfigError(f"{name} cannot be built: {cause}. --debug shows where.") from error
@@ -80,8 +80,14 @@ def _faults(workload: Workload) -> Iterator[str]:
     if not callable(workload.model):
         yield f"has a {type(workload.model).__name__} as its model. Give a torch.nn.Module."
     for name in FUNCTIONS:
-        if not callable(value := getattr(workload, name)) and (value is not None or name == "loss"):
+        if not callable(value := getattr(workload, name)) and value is not None:
             yield f"has a {type(value).__name__} as its {name}. Give a function, as help(Workload) shows."
+    if not (workload.loss or workload.step):
+        yield "has neither a loss nor a step. Give one, as help(Workload) shows."
+    if workload.optimizers and (workload.optimizer or workload.param_groups):
+        yield "has optimizers, which hold their own groups. Leave out optimizer and param_groups."
+    if workload.test_data is not None and not (workload.loss or workload.predict or workload.metrics):
+        yield "has test_data, and nothing to score on it. Add metrics, or a loss, which a step leaves to evaluation."
     if isinstance(workload.loss, nn.modules.loss._Loss):
         yield "has a criterion as its loss. Give: lambda model, batch: criterion(model(batch[0]), batch[1])"
     if workload.averaging and not (isinstance(workload.averaging, WeightAveraging) and workload.averaging.every > 0):

@@ -26,7 +26,7 @@ class Feed:
         self.source: DataSource = workload.data
         self.epoch = 1  # 0 in warm-up
         self.leaves_augmenting = bool(settings.cuda_graph)  # to the train step, so that it is captured
-        self._workload, self._settings = workload, settings
+        self._workload, self._settings, self._device = workload, settings, device
         steps = settings.epoch_length or (self.source.train_samples or 0) // settings.global_batch_size
         self._steps = min(from_all_ranks(steps))
         self.source.open(Shard(settings, device, rank, self._steps))
@@ -41,10 +41,12 @@ class Feed:
             step = [_counted(self._workload, batch) for batch in islice(batches, count)]
             if len(step) < count:
                 raise DataError(f"The data ended after {number} of {self._steps} steps. Cover all of shard.positions.")
+            if self._workload.count and self._settings.sync:
+                step = [replace(each, weight=torch.full((), float(each.units), device=self._device)) for each in step]
             yield step if self.leaves_augmenting else self.augmented(step)
 
     def augmented(self, step: MicroBatches) -> MicroBatches:
-        return [Counted(self.source.augment(each.batch), each.units) for each in step]
+        return [Counted(self.source.augment(each.batch), each.units, each.weight) for each in step]
 
     def evaluation(self, split: Split) -> Iterator[Counted]:
         return (_counted(self._workload, batch) for batch in self.source.evaluation_batches(split))

@@ -20,8 +20,11 @@ from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice, Record
 from ignite_bench.workloads.feed import trial_batch
 from ignite_bench.workloads.nested import Counted
-from ignite_bench.workloads.objective import Wrapped, compute_loss, fresh_metrics, infer, predict
+from ignite_bench.workloads.objective import Wrapped, as_loss, compute_loss, fresh_metrics, infer, predict
 from ignite_bench.workloads.workload import Workload
+
+# A step's `train`, before there is any optimizer.
+_WITHOUT_UPDATES = SimpleNamespace(iteration=0, autocast=nullcontext, update=lambda *_, **__: True)
 
 
 def checked_model(
@@ -67,8 +70,11 @@ def _try(workload: Workload, model: nn.Module, settings: Settings, device: torch
         half_type = PRECISIONS[settings.precision].half_type if device.type == "cuda" else None
         with torch.autocast(device.type, getattr(torch, half_type)) if half_type else nullcontext():
             with torch.set_grad_enabled(not settings.inference):
-                step = infer if settings.inference else compute_loss
-                step(workload, Wrapped(model), trial_batch(workload, settings, "train", size, device))
+                batch = trial_batch(workload, settings, "train", size, device)
+                if workload.step and not settings.inference:
+                    as_loss(workload.step(model, batch.batch, _WITHOUT_UPDATES), "step returns")
+                else:
+                    (infer if settings.inference else compute_loss)(workload, Wrapped(model), batch)
             if settings.evaluate != "none":
                 _try_metrics(workload, model, trial_batch(workload, settings, "test", size, device), device)
 
@@ -105,6 +111,7 @@ def _fingerprint(workload: Workload, model: nn.Module, settings: Settings) -> st
     if not settings.workload:
         return model_fingerprint(model)
     functions = [settings.workload, workload.loss, workload.optimizer, workload.collate]
+    functions += filter(None, (workload.optimizers, workload.step))
     functions += filter(None, (workload.param_groups, workload.schedule, workload.set_up, workload.before_epoch))
     return model_fingerprint(Wrapped(model, repr(list(map(function_facts, functions)))))
 
@@ -134,3 +141,10 @@ def function_facts(function: object) -> list[object]:
         numbers = [value for value in closure.values() if isinstance(value, int | float | str)]
         facts += [code.co_code, code.co_names, plain_value(code.co_consts), numbers]
     return facts
+
+
+def callable_parts(model: nn.Module) -> list[nn.Module]:
+    """The model itself, or its members if it only holds them, as an nn.ModuleDict does."""
+    if "forward" in vars(model) or getattr(type(model), "forward", None) is not nn.Module.forward:
+        return [model]
+    return list(dict.fromkeys(part for child in model.children() for part in callable_parts(child)))

@@ -20,6 +20,7 @@ class Counted:
 
     batch: Any
     units: int
+    weight: Tensor | None = None  # the same on the device, where ranks may differ in it
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
@@ -61,8 +62,8 @@ def tensors_and_form(batch: Any, device: torch.device) -> tuple[list[Tensor], Ha
                 return part.shape, tuple(part.flatten().tolist())
             tensors.append(part)
             return part.shape, part.dtype
-        if isinstance(part, Counted):  # no kernel sees its units
-            return form_of(part.batch)
+        if isinstance(part, Counted):  # no kernel sees its units, but a step does more for a batch that has none
+            return form_of(part.batch), form_of(part.weight), part.units == 0
         if isinstance(part, tuple | list):
             return tuple(map(form_of, part))
         if isinstance(part, PLAIN_VALUES):

@@ -1,9 +1,11 @@
 """A workload's functions as one module, so that precision, DDP and torch.compile cover the loss too."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from ignite.metrics import Metric
@@ -29,6 +31,12 @@ class Call:
     batch: Any
 
 
+class Loss(NamedTuple):
+    value: Tensor
+    weight: Tensor | float | None = None  # what it is the mean over, if that is not the batch's units
+    correct: Tensor | None = None
+
+
 class Wrapped(nn.Module):
     """Stored fingerprints cover this class's name, its attributes and the code of its `forward`, so they must stay."""
 
@@ -41,33 +49,51 @@ class Wrapped(nn.Module):
         return call.function(self.model, call.batch)
 
 
-def compute_loss(workload: Workload, forward: Forward, batch: Counted) -> Outputs:
-    """The loss, and `correct` if the workload gives it."""
-    given = forward(Call(workload.loss, batch.batch))
-    outputs = dict(given) if isinstance(given, Mapping) and "loss" in given else {"loss": given}
-    if unknown := outputs.keys() - {"loss", "correct"}:
-        raise ConfigError(f"The workload's loss gives a dict with {few(sorted(unknown))}. Return only its loss.")
-    if not (isinstance(loss := outputs["loss"], Tensor) and loss.numel() == 1):
-        gives = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+def compute_loss(workload: Workload, forward: Forward, batch: Counted) -> Loss:
+    assert workload.loss
+    return as_loss(forward(Call(workload.loss, batch.batch)), "loss gives")
+
+
+def as_loss(given: Any, source: str) -> Loss:
+    """From a tensor or a dict. `source` is for a message, as in "loss gives"."""
+    parts = dict(given) if isinstance(given, Mapping) and "loss" in given else {"loss": given}
+    if unknown := parts.keys() - {"loss", "weight", "correct"}:
+        raise ConfigError(f"The workload's {source} a dict with {few(sorted(unknown))}. Return only its loss.")
+    if not (isinstance(loss := parts["loss"], Tensor) and loss.numel() == 1):
+        kind = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise ConfigError(
-            f"The workload's loss gives {gives}, not one number in a tensor. Return its mean, or the sum of its "
+            f"The workload's {source} {kind}, not one number in a tensor. Return its mean, or the sum of its "
             "parts. If it is so only in evaluation mode, as with torchvision's detectors, add predict=."
         )
-    if "correct" in outputs:
-        outputs["correct"] = outputs["correct"].detach().reshape(-1)
-    return outputs | {"loss": loss.float().reshape(())}
+    if isinstance(weight := parts.get("weight"), Tensor) and weight.numel() == 1:
+        weight = weight.detach().to(loss.device, torch.float32).reshape(())
+    elif isinstance(weight, Real) and 0 <= float(weight) < math.inf:
+        weight = float(weight)
+    elif weight is not None:
+        raise ConfigError(f"The workload's {source} the weight {weight!r:.40}. Give one number, such as mask.sum().")
+    correct = parts["correct"].detach().reshape(-1) if "correct" in parts else None
+    return Loss(loss.float().reshape(()), weight, correct)
+
+
+def outputs_of(loss: Tensor, correct: Sequence[Tensor | None]) -> Outputs:
+    """Of a train step, from those of its micro-batches. They stay tensors: reading one would wait for the device."""
+    hits = [each for each in correct if each is not None]
+    return {"loss": loss, "correct": torch.cat(hits) if len(hits) > 1 else hits[0]} if hits else {"loss": loss}
 
 
 def infer(workload: Workload, forward: Forward, batch: Counted) -> object:
     """What --inference times."""
-    return forward(Call(workload.infer or workload.predict or workload.loss, batch.batch))
+    function = workload.infer or workload.predict or workload.loss
+    assert function
+    return forward(Call(function, batch.batch))
 
 
 def predict(workload: Workload, forward: Forward, batch: Counted) -> dict[str, Any]:
     """The output of an evaluation step, as `fresh_metrics` take it."""
     output: dict[str, Any] = {}
-    if not workload.predict:
-        output["loss"] = compute_loss(workload, forward, batch)["loss"], batch.units
+    if workload.has_test_loss:
+        loss = compute_loss(workload, forward, batch)
+        output["loss"] = loss.value, batch.units if loss.weight is None else float(loss.weight)
     if workload.metrics:
         output["own"] = cast_floats(forward(Call(workload.predict or _logits_and_targets, batch.batch)), torch.float32)
     return output
@@ -78,7 +104,7 @@ def fresh_metrics(workload: Workload, device: torch.device) -> dict[str, Metric]
     for metric in leaf_metrics(own.values()):
         metric.reset()
         metric._output_transform = lambda output, then=metric._output_transform: then(output["own"])
-    return own if workload.predict else {"loss": WeightedMean(lambda output: output["loss"], device)} | own
+    return {"loss": WeightedMean(lambda output: output["loss"], device)} | own if workload.has_test_loss else own
 
 
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:

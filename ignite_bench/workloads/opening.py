@@ -52,7 +52,7 @@ def open_workload(config: RunConfig, share: RankShare, kept: dict[object, Any] |
         return workload if isinstance(workload.data, DataSource) else replace(workload, data=DatasetSource(workload))
 
     if config.workload:  # it holds the model, whose layers get their modes when it is built
-        return reused((identity(config.workload), config.dataset_path, config.inference), from_the_factory)
+        return reused((identity(config.workload), config.args, config.dataset_path, config.inference), from_the_factory)
     data = reused(dataset_key(config, share.device), lambda: open_dataset(config, share.device))
     return RECIPES[str(config.recipe)](config, data, share.device)
 
@@ -61,7 +61,7 @@ def with_data_defaults(config: RunConfig, workload: Workload, share: RankShare, 
     """`evaluate` is the default where there is something to score."""
     if config.target_accuracy:
         evaluate = "epoch"
-    elif config.inference or workload.data.test_samples == 0 or (workload.predict and not workload.metrics):
+    elif config.inference or workload.data.test_samples == 0 or not (workload.has_test_loss or workload.metrics):
         evaluate = "none"
     return config.with_defaults(workload.data.defaults(config, share) | {"evaluate": evaluate})
 
@@ -81,6 +81,8 @@ def check_fit(settings: Settings, workload: Workload, share: RankShare) -> None:
         )
     if settings.target_accuracy and "accuracy" not in (workload.metrics or {}):
         raise ConfigError("--target_accuracy needs a metric called accuracy. Add it to the workload's metrics.")
+    if settings.inference and not (workload.infer or workload.predict or workload.loss):
+        raise ConfigError("--inference cannot time a step that trains. Give the workload infer=.")
     if settings.lr_schedule == "workload" and not workload.schedule:
         raise ConfigError("--lr_schedule workload needs a Workload with schedule=. Choose another.")
 

@@ -28,17 +28,22 @@ class Workload:
     a batch from a list of samples. `optimizer(parameters)` replaces --optimizer. `metrics` are Ignite's, and get what
     `predict(model, batch)` returns for the test data; by default, the model's logits and the targets.
 
+    `optimizers(model)` gives several by name. `step(model, batch, train)` trains in place of `loss`: it computes losses
+    within `with train.autocast():`, hands each to `train.update(loss, NAME)`, and returns the one to report.
+
     docs/reference/workloads.md describes every field.
     """
 
     model: Any
     data: Any
-    loss: Callable[[Any, Any], Any]
+    loss: Callable[[Any, Any], Any] | None = None
     _: KW_ONLY
     unit: str = "samples"
     count: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     optimizer: "Callable[[list[Any]], optim.Optimizer] | None" = None
+    optimizers: "Callable[[Any], Mapping[str, optim.Optimizer]] | None" = None
+    step: Callable[[Any, Any, Any], Any] | None = None
     test_data: Any = None
     metrics: "Mapping[str, Metric] | None" = None
     predict: Callable[[Any, Any], Any] | None = None
@@ -50,3 +55,11 @@ class Workload:
     set_up: Callable[[Any], object] | None = None  # fits the model to the data, on the clock
     before_epoch: Callable[[Any, int], object] | None = None
     check: Callable[[Any], Iterable[Any] | None] | None = None  # raises to refuse the model, or returns warnings
+
+    @property
+    def builds_optimizers(self) -> bool:
+        return bool(self.optimizer or self.optimizers)
+
+    @property
+    def has_test_loss(self) -> bool:
+        return bool(self.loss) and not self.predict

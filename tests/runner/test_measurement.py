@@ -21,7 +21,7 @@ from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.checkpointing.folder import Folder
 from ignite_bench.runner.run_recorder import RunRecorder
 from ignite_bench.training import arithmetic, learner
-from ignite_bench.training.optimizers import CpuFusedSGD
+from ignite_bench.training.fused import CpuFusedSGD
 from ignite_bench.workloads.vision.pipelines.resident import ResidentPipeline
 
 

@@ -166,7 +166,7 @@ def test_a_short_batch_runs_eagerly_between_replays(device, tiny_cifar, replays)
 
 
 def moving_the_state(step):
-    for state in step._optimizer.state.values():
+    for state in step._optimizers[""].state.values():
         state.update({name: tensor.clone() for name, tensor in state.items()})
 
 

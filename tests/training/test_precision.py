@@ -125,7 +125,7 @@ def test_amp_o2_has_a_half_model_with_fp32_masters_and_statistics(keep_batchnorm
     plain = copy.deepcopy(model)
     learner = learner_for(model, config_for(precision="amp-o2", keep_batchnorm_fp32=keep_batchnorm_fp32))
     assert (model[0].weight.dtype, model[1].weight.dtype) == (torch.float16, batchnorm_type)
-    assert [weight.dtype for weight in learner.optimizer.param_groups[0]["params"]] == [torch.float32] * 4
+    assert [weight.dtype for weight in learner.optimizers.param_groups[0]["params"]] == [torch.float32] * 4
 
     images = 5000 * torch.randn(8, 3, 2, 2, generator=torch.Generator().manual_seed(0))
     logits = []
@@ -150,7 +150,7 @@ def test_the_types_of_each_level(precision, weights, batchnorm, optimized, outpu
     model = nn.Sequential(nn.Conv2d(3, 10, 2), nn.BatchNorm2d(10), nn.Flatten())
     learner = learner_for(model, config_for(precision=precision))
     assert (model[0].weight.dtype, model[1].weight.dtype) == (weights, batchnorm)
-    assert {weight.dtype for weight in learner.optimizer.param_groups[0]["params"]} == {optimized}
+    assert {weight.dtype for weight in learner.optimizers.param_groups[0]["params"]} == {optimized}
     types = []
     model[2].register_forward_hook(lambda *call: types.append(call[2].dtype))
     learner.step(None, as_step(torch.randn(8, 3, 2, 2), torch.arange(8)))

@@ -1,8 +1,11 @@
 """cifar10-fast against the published method, written out in plain PyTorch with the paper's own constants."""
 
 import copy
+import inspect
+from functools import partial
 
 import numpy as np
+import outside_recipe
 import pytest
 import torch
 from support import CPU, epoch_of, feed_for, run_here, write_cifar
@@ -204,3 +207,18 @@ def test_two_ranks_stay_equal_after_the_first_bias_is_frozen(cifar, two_ranks):
 def test_the_network_is_refused_without_its_recipe(cifar):
     with pytest.raises(ignite_bench.ConfigError, match="Add --recipe cifar10-fast"):
         ignite_bench.run(cifar.folder, model="airbench94", batch_size=8)
+
+
+def test_a_copy_written_with_public_names_gives_the_same_losses(cifar, monkeypatch):
+    monkeypatch.setitem(WIDTHS, "airbench93", (24, 24, 24))
+    options = {"batch_size": 8, "max_epochs": 4, "precision": "fp32", "lr": 0.02, "device": "cpu", "quiet": True}
+    pixels, labels = torch.from_numpy(cifar.images), torch.from_numpy(cifar.labels)
+    copied = partial(outside_recipe.make, (pixels[:24], labels[:24]), (pixels[24:], labels[24:]), (24, 24, 24))
+    own, recipe = (
+        ignite_bench.run(workload=copied, **options),
+        ignite_bench.run(cifar.folder, recipe="cifar10-fast", **options),
+    )
+    assert own.step_losses == pytest.approx(recipe.step_losses, rel=1e-5)
+    assert own.metrics["test"]["accuracy"] == recipe.metrics["test"]["accuracy"]
+    assert (own.passes, "total_seconds" in own.summary) == (recipe.passes, True)
+    assert "ignite_bench." not in inspect.getsource(outside_recipe)

@@ -191,7 +191,7 @@ def test_on_two_ranks_every_test_sample_counts_once(two_ranks):
 
 def test_two_ranks_learn_what_a_plain_loop_does(two_ranks):
     [result, _] = two_ranks(as_a_rank, tagging)
-    assert result.step_losses == pytest.approx(plain_loop(tagging, 4, ranks=2), rel=1e-5)
+    assert result.step_losses == pytest.approx(plain_loop(tagging, 8), rel=1e-5)
     assert result.epochs[0]["samples"] == TOKENS
 
 
@@ -245,7 +245,7 @@ def with_a_spare():
 
 def test_an_unused_parameter_is_named_and_two_ranks_still_learn_the_same(two_ranks):
     [result, _] = two_ranks(as_a_rank, with_a_spare)
-    assert result.step_losses == pytest.approx(plain_loop(with_a_spare, 4, ranks=2), rel=1e-5)
+    assert result.step_losses == pytest.approx(plain_loop(with_a_spare, 8), rel=1e-5)
     assert any("2 parameters got no gradient in a trial step (spare.weight" in text for text in result.warnings)
     assert result.arithmetic["model_reads_values"]  # DDP does, so a GPU's backlog would tell nothing
 

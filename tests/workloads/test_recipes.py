@@ -119,7 +119,7 @@ def test_the_imagenet_recipes_model_and_optimizer(photos):
         assert stats.kstest(conv.weight.detach().flatten()[:9999], "uniform", (-bound, 2 * bound)).pvalue > 0.001
     assert stats.kstest(model.fc.weight.detach().flatten()[:9999], "truncnorm", (-2, 2, 0, 0.01)).pvalue > 0.001
 
-    groups = learner_for(model, config, workload=workload).optimizer.param_groups
+    groups = learner_for(model, config, workload=workload).optimizers.param_groups
     assert model.bn1.weight.dtype == torch.float16
     # 53 convolutions and the classifier; 53 batch norms with two parameters each, and the classifier's bias.
     assert [(len(group["params"]), group["weight_decay"]) for group in groups] == [(54, 1e-4), (107, 0)]

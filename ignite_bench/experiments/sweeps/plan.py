@@ -14,6 +14,7 @@ from typing import Any
 
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.experiments.trials import in_turn
+from ignite_bench.options import arguments
 from ignite_bench.options.callables import bound_arguments, is_from_python, python_name
 from ignite_bench.options.command_line import as_typed, command_line
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with, without
@@ -119,6 +120,8 @@ class Sweep:
         changed = [change(config) for config in self.configs]
         names = dict.fromkeys(name for config in changed for name in config.given_options())
         lists = {name: ",".join(dict.fromkeys(as_typed(c.to_dict()[name]) for c in changed)) for name in names}
+        if "args" in lists:
+            lists["args"] = arguments.joined(config.args for config in changed)
         own = {
             "within": self.within,
             "budget": self.budget,
@@ -172,7 +175,7 @@ def _model_label(model: object, all_models: Sequence[object]) -> object:
 
 def setting_words(setting: Record, separator: str = ", ") -> str:
     words = (
-        as_typed(v) if name in ("model", "workload", "precision") else f"{name}={as_typed(v)}"
+        as_typed(v) if name in ("model", "workload", "args", "precision") and v else f"{name}={as_typed(v)}"
         for name, v in setting.items()
     )
     return separator.join(words)
@@ -182,7 +185,12 @@ def _values(name: str, value: object) -> list[object]:
     option = find_option(name, OPTIONS)
     is_fixed = Trait.NEVER_SWEPT in option.traits
     is_a_path = name == "dataset_path" and isinstance(value, str) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
-    if isinstance(value, str) and not is_fixed and not is_a_path:
+    if name == "args":
+        try:
+            value = arguments.combinations(value)
+        except ValueError as problem:
+            raise ConfigError(f"--args {problem}") from None
+    elif isinstance(value, str) and not is_fixed and not is_a_path:
         value = [part.strip() for part in value.split(",")]
     if not isinstance(value, list | tuple | range):
         return [value]

@@ -52,7 +52,7 @@ class Checkpoints:
         """Call it after warm-up."""
         self._parts: dict[str, Any] = {
             "model": learner.model,
-            "optimizer": learner.optimizer,
+            **learner.optimizers.as_parts(),
             "precision": learner.precision,
             "sync": learner.sync,
             "phases": learner.phases,

@@ -6,7 +6,7 @@ from typing import Any
 
 from ignite_bench.common.errors import CheckpointError
 from ignite_bench.options.command_line import as_typed
-from ignite_bench.options.config import UNSET, options_with, without
+from ignite_bench.options.config import MAY_BE_OPEN, UNSET, options_with, without
 from ignite_bench.options.option import Trait
 from ignite_bench.results.labels import hardware_words
 from ignite_bench.results.notices import notice
@@ -77,7 +77,7 @@ def binding(options: Mapping[str, Any]) -> Record:
 
 def _settings(run: RunResult) -> Record:
     """An option that is newer than the run had its default, unless that is left open."""
-    defaults = {name: value for name, value in UNSET.items() if value is not None}
+    defaults = {name: value for name, value in UNSET.items() if name not in MAY_BE_OPEN}
     return binding(defaults | run.config | {"device": run.options.device.partition(":")[0]})
 
 

@@ -121,7 +121,7 @@ class _Trials:
                 if settings.inference:
                     return self._infer(learner)
                 # A workload may give the same optimizer each time.
-                with preserved(self._device, learner.optimizer) if self._workload.optimizer else nullcontext():
+                with preserved(self._device, learner.optimizers) if self._workload.builds_optimizers else nullcontext():
                     return self._train(learner)
         finally:
             self._plain_model.restore()
@@ -137,7 +137,7 @@ class _Trials:
             if learner.settings.evaluate != "none":
                 with evaluating(learner.model):
                     predict(self._workload, learner.forward, self._batch(learner, "test"))
-            if self._workload.optimizer:  # many do something else once they have state
+            if self._workload.builds_optimizers:  # many do something else once they have state
                 learner.step(None, [self._batch(learner, "train")])
         return changes(before, after)
 

@@ -1,8 +1,9 @@
 """torch.compile."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import cast
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +13,8 @@ from ignite_bench.common.errors import OUT_OF_MEMORY, first_line
 from ignite_bench.options.config import RunConfig
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.passes.base import Pass
+from ignite_bench.workloads.model import callable_parts
+from ignite_bench.workloads.objective import Call, Forward
 
 
 class Compilation(Pass):
@@ -21,8 +24,34 @@ class Compilation(Pass):
     def apply(self, learner: Learner) -> None:
         # After a few recompilations in one process, torch.compile would quietly run the model uncompiled.
         torch.compiler.reset()
-        learner.module = cast(nn.Module, torch.compile(learner.module, mode=str(learner.settings.compile)))
+        if learner.workload.step and not learner.settings.inference:
+            learner.module = self._with_compiled_parts(learner)
+        else:
+            learner.module = torch.compile(learner.module, mode=str(learner.settings.compile))
         learner.cleanup.callback(torch.compiler.reset)  # its cache holds the model, and the pools of CUDA graphs
+
+    def _with_compiled_parts(self, learner: Learner) -> Forward:
+        """A workload's own step holds backward passes and optimizers, so only the models that it calls are compiled."""
+        module, mode, called = learner.module, str(learner.settings.compile), set[object]()
+
+        def call_compiled(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            called.add(forward)
+            return forward(*args, **kwargs)
+
+        parts = [part for part in callable_parts(learner.model) if not isinstance(part, torch.jit.ScriptModule)]
+        compiled = {part: partial(call_compiled, torch.compile(part.forward, mode=mode)) for part in parts}
+
+        def step(call: Call) -> Any:
+            torch.compiler.cudagraph_mark_step_begin()
+            with ExitStack() as in_this_step:  # evaluation is not compiled
+                for part, forward in compiled.items():
+                    in_this_step.enter_context(_with_forward(part, forward))
+                output = module(call)
+            if not called:
+                raise self.refusal(learner.settings, "its step calls neither the model nor the members of a ModuleDict")
+            return output
+
+        return step
 
     @contextmanager
     def tried_in_warm_up(self, learner: Learner, asked: RunConfig) -> Iterator[None]:
@@ -33,3 +62,14 @@ class Compilation(Pass):
             if not is_the_compilers or OUT_OF_MEMORY.search(str(error)):
                 raise
             raise self.refusal(learner.settings, first_line(getattr(error, "inner_exception", error))) from error
+
+
+@contextmanager
+def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = {"forward": vars(module)["forward"]} if "forward" in vars(module) else {}
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update(own)

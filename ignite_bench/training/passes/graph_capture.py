@@ -26,7 +26,7 @@ from ignite_bench.training.graph_mismatches import current_state, output_mismatc
 from ignite_bench.training.graphed_step import GraphedStep
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.passes.base import Pass
-from ignite_bench.training.step import Update
+from ignite_bench.training.update import Update
 from ignite_bench.workloads.feed import MicroBatches
 from ignite_bench.workloads.nested import cloned, tensors_and_form
 from ignite_bench.workloads.objective import Outputs
@@ -101,7 +101,7 @@ def capture_and_check(learner: Learner, is_optional: bool = False) -> Fault | No
     """
     step = learner.step
     assert isinstance(step, GraphedStep)
-    step.make_optimizer_capturable()
+    step.make_optimizers_capturable()
     with learner.steps_undone(), ExitStack() as snapshots:
         batches = _like_batches(learner)
         fault = first_of_any_rank(_known_fault(learner, batches)) or _capture(
@@ -119,11 +119,13 @@ def _known_fault(learner: Learner, batches: list[MicroBatches]) -> Fault | None:
     """Such operators can wreck a capture. A plain read is left to it, as libraries skip theirs while it lasts."""
     if operators := learner.observation.shapes_from_values:
         return Fault(f"the size of what {operators[0]} gives depends on values", NO_HOST_READS)
+    if learner.observation.depends_on_iteration:
+        return Fault("the step reads train.iteration, which a replay would not", "Let every step do the same.")
     if learner.workload.before_epoch:
         return Fault("a replay would not notice what before_epoch does", "Leave that out of the workload.")
     if learner.sync.finds_unused:
         return Fault("DDP's search for unused parameters waits for the device", "Freeze those that are never used.")
-    if any(group.get("momentum") and group.get("dampening") for group in learner.optimizer.param_groups):
+    if any(group.get("momentum") and group.get("dampening") for group in learner.optimizers.param_groups):
         return Fault("SGD leaves out its dampening in the first step, which a replay cannot", "Set it to 0.")
     if len(batches) < 2:
         cause = f"none of the first {MOST_BATCHES_SEEN} batches is like another"
@@ -156,7 +158,7 @@ def _capture(
     def snapshot() -> Snapshot:
         return snapshots.enter_context(closing(learner.snapshot()))
 
-    with closing(Snapshot(learner.device, learner.model, learner.optimizer)) as start:
+    with closing(Snapshot(learner.device, learner.model, learner.optimizers)) as start:
         _settle(learner, cycle(batches), DDP_EAGER_STEPS if learner.sync.has_ranks else 1)
         start.restore()  # all but the loss scale: a model or an optimizer may do something else in its first step
     eager_steps, before = [], snapshot()
@@ -188,7 +190,7 @@ def _python_numbers(learner: Learner) -> dict[tuple[int, str], float]:
     """A counter may act so slowly, as in annealing, that three steps do not show it."""
     return {
         (id(attributes), name): value
-        for attributes in held_by(learner.model, learner.optimizer)
+        for attributes in held_by(learner.model, learner.optimizers)
         if isinstance(attributes, dict)
         for name, value in attributes.items()
         if isinstance(name, str) and name != "lr" and isinstance(value, int | float) and math.isfinite(value)
@@ -207,7 +209,7 @@ def _settle(learner: Learner, batches: Iterator[MicroBatches], fewest_steps: int
 
 
 def _step_at(rate: float, learner: Learner, batch: MicroBatches) -> Outputs:
-    for group in learner.optimizer.param_groups:
+    for group in learner.optimizers.param_groups:
         if group.get("lr") is not None:
             group["lr"] = rate
     return learner.step(None, cloned(batch))
@@ -229,7 +231,7 @@ def _fault_of(error: Exception) -> Fault:
     if OUT_OF_MEMORY.search(str(error)):
         return Fault(first_line(error), is_out_of_memory=True)
     frames = list(traceback.walk_tb(error.__traceback__))
-    if any(frame.f_code is Update.__call__.__code__ for frame, _ in frames):
+    if any(frame.f_code is Update.step.__code__ for frame, _ in frames):
         cause = f"the optimizer needs its rate or another value on the host ({first_line(error)})"
         return Fault(cause, "Give it fused=True, or use one that has the argument capturable.")
     places = [

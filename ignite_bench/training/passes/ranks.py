@@ -13,6 +13,7 @@ from ignite_bench.training.precision.policy import Precision
 from ignite_bench.training.sync.allreduce import AllReduce, HalfAllReduce
 from ignite_bench.training.sync.base import DdpOptions, Sync
 from ignite_bench.training.sync.partial import PartialUpdate
+from ignite_bench.training.sync.per_optimizer import PerOptimizer
 from ignite_bench.training.sync.powersgd import PowerSGD
 
 STRATEGIES: dict[str, Callable[[nn.Module, Precision, DdpOptions], Sync]] = {
@@ -45,7 +46,13 @@ class GradientSync(Pass):
             finds_unused=bool(unused) or settings.find_unused_parameters,
             shares_buffers=any(each.changes_buffers for each in seen),
         )
-        learner.sync = STRATEGIES[str(settings.sync)](learner.wrapped, learner.precision, options)
+        strategy, precision = STRATEGIES[str(settings.sync)], learner.precision
+        if learner.workload.step and strategy is not PartialUpdate:  # which sends no gradients
+            learner.sync = PerOptimizer(
+                learner.wrapped, learner.optimizers, lambda part, own: strategy(part, precision, own), options
+            )
+        else:
+            learner.sync = strategy(learner.wrapped, precision, options)
         learner.module = learner.sync.module
         if unused and learner.sync.finds_unused:
             learner.notices.append(notice("unused_parameters", count=len(unused), names=few(unused)))

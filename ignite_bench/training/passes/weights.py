@@ -6,8 +6,9 @@ from torch import nn
 from ignite_bench.options.config import Settings
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.training.averaging import Averaging
+from ignite_bench.training.fused import in_memory_order, match_layouts
 from ignite_bench.training.learner import Learner
-from ignite_bench.training.optimizers import build_optimizer, in_memory_order, match_layouts
+from ignite_bench.training.optimizers import build_optimizers
 from ignite_bench.training.passes.base import Pass
 from ignite_bench.training.precision.apex import ApexPrecision
 from ignite_bench.training.precision.policy import Precision
@@ -48,9 +49,10 @@ class FusedOptimizer(Pass):
 
     def apply(self, learner: Learner) -> None:
         model, precision, workload = learner.model, learner.precision, learner.workload
-        learner.optimizer = build_optimizer(workload, model, precision.weights, learner.settings)
-        match_layouts(learner.optimizer)
-        learner.optimizer.register_load_state_dict_post_hook(match_layouts)
-        precision.adopt(learner.wrapped, learner.optimizer)
+        learner.optimizers = build_optimizers(workload, model, precision.weights, learner.settings)
+        for optimizer in learner.optimizers.values():
+            match_layouts(optimizer)
+            optimizer.register_load_state_dict_post_hook(match_layouts)
+        precision.adopt(learner.wrapped, list(learner.optimizers.values()))
         if workload.averaging and not learner.settings.inference:
             learner.averaging = Averaging(model, precision, *workload.averaging)

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ignite_bench.training.fused import weights_of
+from ignite_bench.workloads.model import callable_parts
 from ignite_bench.workloads.objective import cast_floats
 
 
@@ -42,8 +44,9 @@ def cast_model(model: nn.Module, half_type: torch.dtype, keep_batchnorm_fp32: bo
 def cast_at_its_boundary(model: nn.Module, half_type: torch.dtype) -> None:
     """So that it goes on taking and giving fp32."""
     # Through the base class, as a TorchScript module refuses the methods but calls the hooks.
-    nn.Module.register_forward_pre_hook(model, lambda _, *inputs: cast_floats(inputs, half_type), with_kwargs=True)
-    nn.Module.register_forward_hook(model, lambda _, __, output: cast_floats(output, torch.float32))
+    for part in callable_parts(model):
+        nn.Module.register_forward_pre_hook(part, lambda _, *inputs: cast_floats(inputs, half_type), with_kwargs=True)
+        nn.Module.register_forward_hook(part, lambda _, __, output: cast_floats(output, torch.float32))
 
 
 def fp32_batch_norms(model: nn.Module) -> list[str]:
@@ -61,10 +64,13 @@ class MasterWeights:
         self._halves = [parameter for parameter, value in pairs if parameter.dtype != value.dtype]
         self._masters = [value for parameter, value in pairs if parameter.dtype != value.dtype]
 
-    def take_gradients(self) -> None:
-        taken, gradients = [], []
+    def take_gradients(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Only theirs, as another's may still be accumulating."""
+        if not self._halves:
+            return
+        taken, gradients, theirs = [], [], {weight for each in optimizers for weight in weights_of(each)}
         for half, master in zip(self._halves, self._masters, strict=True):
-            if half.grad is not None:
+            if half.grad is not None and master in theirs:
                 master.grad = torch.empty_like(master)
                 taken.append(master.grad)
                 gradients.append(half.grad)

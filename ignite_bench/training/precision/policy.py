@@ -1,19 +1,22 @@
 """What the train step needs from a precision. In fp32 and tf32 every part of it is idle."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ignite_bench.options.declarations import PrecisionSettings
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
+from ignite_bench.training.fused import weights_of
 from ignite_bench.training.precision.emulation import EmulatedHalf
 from ignite_bench.training.precision.half_model import MasterWeights, cast_at_its_boundary, cast_model, fp32_batch_norms
-from ignite_bench.workloads.objective import Call
+from ignite_bench.workloads.objective import Call, Forward
 
 FIRST_DYNAMIC_SCALE = 2.0**16
 
@@ -44,22 +47,36 @@ class Precision:
         self._masters = MasterWeights(parameters, fp32_values if spec.master_weights else parameters)
         self.weights = self._masters.weights
 
-    def adopt(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def adopt(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Call it before the model is wrapped for gradient sync."""
 
-    def forward(self, module: nn.Module, call: Call) -> Any:
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
         with self._autocast(), self._emulation:
-            output = module(call)
+            yield
         if self._autocast_type:  # if our caller is inside autocast too, the next step would get these weights again
             torch.clear_autocast_cache()
-        return output
 
-    def backward(self, loss: Tensor) -> None:
-        self._scaler.backward(loss)
+    def forward(self, module: Forward, call: Call) -> Any:
+        with self.autocast():
+            return module(call)
 
-    def step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._masters.take_gradients()
-        self._scaler.step(optimizer)
+    def scaled(self, loss: Tensor, optimizers: Sequence[Optimizer]) -> AbstractContextManager[Tensor]:
+        """Run the backward pass for these optimizers within it, on the loss that it gives."""
+        return nullcontext(self._scaler.scale(loss))
+
+    def step(self, optimizers: Sequence[Optimizer], max_norm: float | None) -> None:
+        """They are clipped as one, and an overflow in any skips all."""
+        self._masters.take_gradients(optimizers)
+        if max_norm or len(optimizers) > 1:
+            self._scaler.unscale(optimizers)
+        clip(optimizers, max_norm)
+        for optimizer in optimizers:
+            self._scaler.step(optimizer)
+
+    def end_step(self) -> None:
+        """After a step's last update."""
+        self._scaler.update()
 
     def publish_weights(self) -> None:
         """Let the model see a change to `weights`."""
@@ -77,8 +94,13 @@ class Precision:
         self._masters.load_state_dict(state["master_weights"])
 
 
+def clip(optimizers: Sequence[Optimizer], max_norm: float | None) -> None:
+    if max_norm:
+        nn.utils.clip_grad_norm_(dict.fromkeys(weight for each in optimizers for weight in weights_of(each)), max_norm)
+
+
 class LossScaler:
-    """Dynamic, fixed or off. It counts the steps that it skips."""
+    """Dynamic, fixed or off. It counts the steps in which it skips an update."""
 
     def __init__(self, loss_scale: str | float | None, device: torch.device) -> None:
         self._fixed = loss_scale if isinstance(loss_scale, float) else None
@@ -88,13 +110,30 @@ class LossScaler:
         self._one = torch.ones((), device=device)
         self._skipped = torch.zeros((), dtype=torch.int64, device=device)
 
-    def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+    def scale(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss)
 
-    def step(self, optimizer: torch.optim.Optimizer) -> None:
+    def unscale(self, optimizers: Sequence[Optimizer]) -> None:
+        if self._scaler.is_enabled():
+            for optimizer in optimizers:
+                self._scaler.unscale_(optimizer)
+            overflows = [flag for each in optimizers for flag in self._scaler._found_inf_per_device(each).values()]
+            if len(optimizers) > 1 and overflows:
+                overflow = torch.stack(overflows).max()
+                for each in optimizers:  # also for one that has no gradient
+                    flags: dict[Any, Tensor] = self._scaler._found_inf_per_device(each)
+                    flags[overflow.device] = overflow.clone()
+
+    def step(self, optimizer: Optimizer) -> None:
         self._scaler.step(optimizer)
         if self._scaler.is_enabled():
-            # The scale falls exactly when a step is skipped. get_scale() would wait for the device.
+            # GradScaler allows an optimizer one step for each update of the scale. `update` reads any key.
+            states = self._scaler._per_optimizer_states
+            states[min([0, *states]) - 1] = states.pop(id(optimizer))
+
+    def update(self) -> None:
+        if self._scaler.is_enabled() and self._scaler._per_optimizer_states:
+            # The scale falls exactly when an update was skipped. get_scale() would wait for the device.
             before = self._scaler.scale(self._one)
             self._scaler.update()
             self._skipped += self._scaler.scale(self._one) < before

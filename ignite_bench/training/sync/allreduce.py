@@ -32,7 +32,6 @@ class AllReduce(Sync):
     has_ranks = True
 
     def __init__(self, model: nn.Module, precision: Precision, options: DdpOptions) -> None:
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.finds_unused, self._shares_buffers = options.finds_unused, options.shares_buffers
         buffers: dict[str, Any] = {SYNC_BUFFERS: False}  # `after_update` and `align` see to them
         self.module = DistributedDataParallel(
@@ -42,6 +41,10 @@ class AllReduce(Sync):
             find_unused_parameters=options.finds_unused,
             **buffers,
         )
+        ignored = self.module.parameters_to_ignore
+        self._parameters = [
+            each for name, each in model.named_parameters() if each.requires_grad and name not in ignored
+        ]
         if options.is_captured:  # or DDP would time every hundredth step, which a capture does not allow
             self.module._set_ddp_runtime_logging_sample_rate(2**31 - 1)
 

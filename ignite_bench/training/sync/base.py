@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from ignite_bench.machine.snapshots import is_ordinary
-from ignite_bench.training.optimizers import in_memory_order
+from ignite_bench.training.fused import in_memory_order
 
 
 class DdpOptions(NamedTuple):
@@ -30,6 +30,16 @@ class Sync:
 
     def __init__(self, model: nn.Module) -> None:
         self.module = model
+
+    def before_backward(self, loss: Tensor, names: Sequence[str]) -> Tensor:
+        """In a workload's own step, for the optimizers of these names. Run the backward pass on the answer."""
+        return loss
+
+    def mean(self, value: Tensor) -> Tensor:
+        """Over the ranks, with no wait for the device."""
+        if self.has_ranks and self.is_on:
+            dist.all_reduce(value := value / dist.get_world_size())
+        return value
 
     def after_update(self) -> None:
         """Runs once the optimizer has stepped."""

@@ -9,30 +9,34 @@ state = None
 _amp_state = SimpleNamespace()
 
 
-def initialize(models, optimizers=None, *, opt_level="O1", keep_batchnorm_fp32=None, loss_scale=None, verbosity=1):
+def initialize(
+    models, optimizers=None, *, opt_level="O1", keep_batchnorm_fp32=None, loss_scale=None, num_losses=1, verbosity=1
+):
     global state
     assert opt_level in ("O0", "O1", "O2", "O3")
     assert not isinstance(models, nn.parallel.DistributedDataParallel), "wrap the model afterwards"
     assert all(parameter.dtype == torch.float32 for parameter in models.parameters()), "give an fp32 model"
-    assert not hasattr(optimizers, "_amp_stash"), "an optimizer is initialised once"
+    assert not any(hasattr(each, "_amp_stash") for each in optimizers), "an optimizer is initialised once"
     assert opt_level != "O1" or keep_batchnorm_fp32 is None
     assert verbosity == 0, "Apex would print into the summary"
 
     scale = loss_scale or ("dynamic" if opt_level in ("O1", "O2") else 1.0)
-    state = optimizers._amp_stash = SimpleNamespace(level=opt_level, masters=None, verdict=None)
-    state.is_dynamic, state.scale = (True, 2.0**16) if scale == "dynamic" else (False, float(scale))
+    state = SimpleNamespace(level=opt_level, is_dynamic=scale == "dynamic")
+    state.scales = [2.0**16 if state.is_dynamic else float(scale)] * num_losses
     vars(_amp_state).clear()  # only O1 has a handle
     forward = models.forward
     if opt_level == "O1":
-        models.forward = _with_cached_casts(torch.autocast("cpu", torch.float16)(forward))
+        models.forward = _with_cached_casts(torch.autocast("cpu", torch.float16, cache_enabled=False)(forward))
     elif opt_level != "O0":
         keeps = opt_level == "O2" if keep_batchnorm_fp32 is None else keep_batchnorm_fp32
         for module in models.modules():
             if not (keeps and isinstance(module, nn.BatchNorm2d)):
                 module._apply(lambda tensor: tensor.half() if tensor.is_floating_point() else tensor, recurse=False)
         models.forward = lambda *inputs: _cast(forward(*_cast(inputs, torch.float16)), torch.float32)
-        optimizers.load_state_dict(optimizers.state_dict())
-    _patch(optimizers)
+    for optimizer in optimizers:
+        optimizer._amp_stash = SimpleNamespace(masters=None, verdict=None)
+        optimizer.load_state_dict(optimizer.state_dict())
+        _patch(optimizer)
     return models, optimizers
 
 
@@ -59,7 +63,7 @@ def _patch(optimizer):
     step, zero_grad = optimizer.step, optimizer.zero_grad
 
     def patched_step():
-        verdict, state.verdict = state.verdict, None
+        verdict, optimizer._amp_stash.verdict = optimizer._amp_stash.verdict, None
         assert verdict, "backward must run inside scale_loss"
         if verdict == "apply":
             step()
@@ -77,16 +81,16 @@ def _patch(optimizer):
 
 def _masters(optimizer):
     """Made on first use, as in Apex."""
-    if state.masters is None:
-        state.masters = []
+    if optimizer._amp_stash.masters is None:
+        optimizer._amp_stash.masters = []
         for group in optimizer.param_groups if state.level == "O2" else ():
             for index, half in enumerate(group["params"]):
                 if half.dtype == torch.float16:
                     master = group["params"][index] = half.detach().float()
                     optimizer.state[master] = optimizer.state.pop(half, {})
-                    state.masters.append((half, master))
+                    optimizer._amp_stash.masters.append((half, master))
         optimizer.load_state_dict(optimizer.state_dict())
-    return state.masters
+    return optimizer._amp_stash.masters
 
 
 def master_params(optimizer):
@@ -94,23 +98,25 @@ def master_params(optimizer):
 
 
 @contextmanager
-def scale_loss(loss, optimizers):
-    assert optimizers._amp_stash is state, "initialize must come first"
-    masters = _masters(optimizers)
-    yield loss.float() * state.scale
+def scale_loss(loss, optimizers, loss_id=0):
+    assert all(hasattr(each, "_amp_stash") for each in optimizers), "initialize must come first"
+    masters, scale = [pair for each in optimizers for pair in _masters(each)], state.scales[loss_id]
+    yield loss.float() * scale
     if state.level == "O1":
         _amp_state.handle._clear_cache()
     for half, master in masters:
         master.grad = half.grad.float()
-    gradients = [parameter.grad.div_(state.scale) for parameter in master_params(optimizers)]
-    state.verdict = "apply"
-    if state.is_dynamic and not all(gradient.isfinite().all() for gradient in gradients):
-        state.verdict, state.scale = "skip", state.scale / 2
+    gradients = [parameter.grad.div_(scale) for each in optimizers for parameter in master_params(each)]
+    overflows = state.is_dynamic and not all(gradient.isfinite().all() for gradient in gradients)
+    if overflows:
+        state.scales[loss_id] /= 2
+    for optimizer in optimizers:
+        optimizer._amp_stash.verdict = "skip" if overflows else "apply"
 
 
 def state_dict():
-    return {"loss_scaler0": {"loss_scale": state.scale, "unskipped": 0}}
+    return {f"loss_scaler{n}": {"loss_scale": scale, "unskipped": 0} for n, scale in enumerate(state.scales)}
 
 
 def load_state_dict(state_dict):
-    state.scale = state_dict["loss_scaler0"]["loss_scale"]
+    state.scales = [scaler["loss_scale"] for scaler in state_dict.values()]
