@@ -17,14 +17,15 @@ from numpy.typing import NDArray
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
-from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in
+from ignite_bench.workloads.vision.datasets.containers import Records, assemble, by_split, files_in, names_of
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Reading
 from ignite_bench.workloads.vision.datasets.files import UnreadableFile
+from ignite_bench.workloads.vision.datasets.labels import is_split_title
 from ignite_bench.workloads.vision.datasets.names import first_split
 from ignite_bench.workloads.vision.datasets.small_images import MOST_BYTES
 
-IDX_ENDINGS = ("ubyte", "ubyte.gz")
-IDX_OF_BYTES = b"\0\0\x08"
+IDX_ENDINGS = ("ubyte", "ubyte.gz", "idx2-int", "idx2-int.gz")
+IDX_TYPES = {b"\0\0\x08": np.dtype("u1"), b"\0\0\x0c": np.dtype(">i4")}
 CHANNELS = (1, 3)
 
 
@@ -59,10 +60,12 @@ def find_arrays(place: Path, reading: Reading) -> list[Found]:
 
 def _read(place: Path, arrays: list[Array], reading: Reading) -> Dataset:
     def names(array: Array) -> list[str]:
-        return [array.key, array.path.name, array.path.parent.name]
+        return names_of(array.path, place, array.key, array.path.name)
 
     # A list of indices called train_idx makes no split.
     with_images = {first_split(names(array)) for array in filter(_holds_images, arrays)}
+    columns = [array for array in arrays if len(array.shape) == 1 and is_split_title(array.key or array.path.stem)]
+    arrays = [array for array in arrays if array not in columns]
     unused = [array for array in arrays if first_split(names(array)) not in with_images]
     splits = by_split((names(array), array) for array in arrays if array not in unused)
     pairs = {split: _pair(place, some, reading) for split, some in splits.items()}
@@ -74,11 +77,24 @@ def _read(place: Path, arrays: list[Array], reading: Reading) -> Dataset:
 
     def records(pair: tuple[Array, Array | None]) -> Records:
         images, labels = pair
-        return Records(_as_rgb(images), _as_labels(labels) if labels else [None] * images.shape[0])
+        own = {each.key or each.path.stem: each.load().tolist() for each in columns if each.shape[0] == images.shape[0]}
+        return Records(_as_rgb(images), _as_labels(labels) if labels else [None] * images.shape[0], own)
 
-    source = f"the array {pairs.get('train', (None, None))[1]}"
+    images, labels = pairs.get("train", (None, None))
+    if images and not labels:
+        raise DataError(f"{images} in {place} has no labels beside it. Add an array of them, as .npy, .npz or IDX.")
     kind = "IDX files" if arrays[0].path.name.endswith(IDX_ENDINGS) else "numpy arrays"
-    return assemble(place, pairs, records, name="arrays", format=kind, labels_from=source, unused=unused)
+    return assemble(
+        place,
+        pairs,
+        records,
+        name="arrays",
+        format=kind,
+        labels_from=f"the array {labels}",
+        column=str(labels),
+        is_chosen=bool(reading.label_column),
+        unused=unused,
+    )
 
 
 def _pair(place: Path, arrays: list[Array], reading: Reading) -> tuple[Array, Array | None]:
@@ -121,17 +137,15 @@ def _as_labels(array: Array) -> list[Any]:
     labels = array.load()
     if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
-    elif labels.ndim == 2 and labels.shape[1] == 1:
+    elif labels.ndim == 2 and (labels.shape[1] == 1 or "idx2-int" in array.path.name):  # QMNIST's class comes first
         labels = labels[:, 0]
-    if labels.dtype.kind == "f" and np.isfinite(labels).all() and (labels == labels.round()).all():
-        labels = labels.astype(np.int64)
     return list(labels.tolist())
 
 
 def _arrays_in(path: Path) -> list[Array]:
     with _as_unreadable(path):
         if path.name.lower().endswith(IDX_ENDINGS):
-            with _idx_file(path) as (_, shape):
+            with _idx_file(path) as (_, shape, _):
                 return [Array(path, "", shape, partial(_read_idx, path))]
         if path.suffix.lower() == ".npy":
             with path.open("rb") as file:
@@ -154,20 +168,20 @@ def _read_npz(path: Path, key: str) -> Any:
         return archive[key]
 
 
-def _read_idx(path: Path) -> NDArray[np.uint8]:
-    with _idx_file(path) as (file, shape):
-        if len(content := file.read(math.prod(shape))) < math.prod(shape):
+def _read_idx(path: Path) -> NDArray[Any]:
+    with _idx_file(path) as (file, shape, dtype):
+        if len(content := file.read(size := math.prod(shape) * dtype.itemsize)) < size:
             raise EOFError
-        return np.frombuffer(content, np.uint8).reshape(shape)
+        return np.frombuffer(content, dtype).reshape(shape)
 
 
 @contextmanager
-def _idx_file(path: Path) -> Iterator[tuple[Any, tuple[int, ...]]]:
+def _idx_file(path: Path) -> Iterator[tuple[Any, tuple[int, ...], Any]]:
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         kind, dimensions = struct.unpack("3sB", file.read(4))
-        if kind != IDX_OF_BYTES:
-            raise ValueError("it is no IDX file of bytes")
-        yield file, struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
+        if kind not in IDX_TYPES:
+            raise ValueError("it is no IDX file of bytes or whole numbers")
+        yield file, struct.unpack(f">{dimensions}I", file.read(4 * dimensions)), IDX_TYPES[kind]
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""What parquet files, WebDataset shards and arrays share: splits in their names, and labels that are plain values."""
+"""What parquet files, WebDataset shards and arrays share: from files and their rows to splits and classes."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,14 +13,24 @@ from numpy.typing import NDArray
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
 from ignite_bench.results.notices import notice
+from ignite_bench.results.records import Notice
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, FileSplit, Member, PixelSplit, numbered
 from ignite_bench.workloads.vision.datasets.files import entries, subfolders
+from ignite_bench.workloads.vision.datasets.labels import (
+    UNREAD_SPLITS,
+    as_text,
+    check_single_labels,
+    is_split_title,
+    missing_labels,
+    splits_of_rows,
+    usual_spellings,
+)
 from ignite_bench.workloads.vision.datasets.names import (
     HELD_OUT,
     TRAINING,
     Classes,
     first_split,
-    missing_labels,
+    letters,
     one_split,
     split_of,
 )
@@ -27,9 +38,18 @@ from ignite_bench.workloads.vision.datasets.names import (
 T = TypeVar("T")
 
 
+NUMBERED = re.compile(r"(?P<start>.*?)(?P<number>\d+)(?:(?P<total>-of-\d{1,9})\b.*|(?P<end>\.\w+))")
+MOST_MISSING = 10_000
+
+
 class Records(NamedTuple):
     images: list[Member] | NDArray[np.uint8]
-    labels: list[Any]  # None or -1 where there is none
+    labels: list[Any]
+    columns: Mapping[str, list[Any]] = {}  # by title: those that may give each row's split
+
+    def only(self, rows: Sequence[int]) -> "Records":
+        images = [self.images[row] for row in rows] if isinstance(self.images, list) else self.images[list(rows)]
+        return Records(images, [self.labels[row] for row in rows])
 
 
 def files_in(place: Path, endings: tuple[str, ...]) -> list[Path]:
@@ -54,20 +74,58 @@ def by_split(named: Iterable[tuple[Sequence[str], T]]) -> dict[str, list[T]]:
 class SplitFiles(NamedTuple):
     splits: dict[str, list[Path]]
     unused: list[Path]
+    missing: list[str]  # by the numbers in the others' names
 
 
 def split_files(place: Path, endings: tuple[str, ...]) -> SplitFiles:
     """test-00001 goes with test-00000, and test_corrupted-00000 does not."""
     files = files_in(place, endings)
-    splits = by_split(([path.stem, path.parent.name], path) for path in files)
+    naming = {path: names_of(path, place)[0] for path in files}
+    splits = by_split((names_of(path, place), path) for path in files)
     for split, paths in splits.items():
         names = {
-            path: re.split(r"[-_.]?\d", path.stem)[0] if split_of(path.stem) else path.parent.name for path in paths
+            path: re.split(r"[-_.]?\d", path.stem)[0] if naming[path] == path.stem else path.parent.name
+            for path in paths
         }
         if all(map(split_of, names.values())):
             chosen = one_split(list(dict.fromkeys(names.values())), place)
             splits[split] = [path for path in paths if names[path] in chosen]
-    return SplitFiles(splits, sorted(set(files).difference(*splits.values())))
+        elif len(set(kinds := [letters(path.stem) for path in paths])) > 1 and split == "train":
+            _check_none_is_held_out(place, paths, kinds)
+    missing = [name for paths in splits.values() for name in _missing_parts(paths)]
+    return SplitFiles(splits, sorted(set(files).difference(*splits.values())), missing)
+
+
+def names_of(path: Path, place: Path, *own: str) -> list[str]:
+    """Those that may give its split, the deciding one first. What either calls held out is never trained on."""
+    names = [name for name in (*own, path.stem) if split_of(name)]
+    is_in_held_out_folder = path.parent != place and path != place and split_of(path.parent.name) in HELD_OUT
+    if is_in_held_out_folder and first_split(names) not in HELD_OUT:
+        return [path.parent.name]
+    return [*names, path.parent.name]
+
+
+def _check_none_is_held_out(place: Path, paths: Sequence[Path], kinds: Sequence[str]) -> None:
+    for path, kind in zip(paths, kinds, strict=True):
+        if not split_of(path.stem) and re.search("test|valid|val$|holdout|heldout", kind):
+            raise DataError(
+                f"{path.name} in {place} may be for testing, or for training like the others. Begin each file's name "
+                "with train- or test-."
+            )
+
+
+def _missing_parts(paths: Sequence[Path]) -> Iterator[str]:
+    series: dict[tuple[Path, str, str], set[str]] = defaultdict(set)
+    for path in paths:
+        if found := NUMBERED.fullmatch(path.name):
+            series[path.parent, found["start"], found["total"] or found["end"]].add(found["number"])
+    for (_, start, end), present in series.items():
+        numbers, total = set(map(int, present)), end.startswith("-of-") and int(end[4:])
+        first = (1 if total in numbers else 0) if total else min(numbers)
+        expected = range(first, first + total if total else max(numbers))
+        if total or (len(min(present)) > 2 and len(expected) < 2 * len(numbers)):  # else they are no serial numbers
+            absent = (number for number in expected if number not in numbers)
+            yield from (f"{start}{number:0{len(min(present))}}{end}" for number in islice(absent, MOST_MISSING))
 
 
 def assemble(
@@ -78,50 +136,86 @@ def assemble(
     name: str,
     format: str,
     labels_from: str,
+    column: str,
+    is_chosen: bool,
     unused: Sequence[object],
+    missing: Sequence[str] = (),
     class_names: Sequence[str] | None = None,
 ) -> Dataset:
-    """With `class_names`, the labels are places in that list."""
+    """`column` holds the labels, and `is_chosen` by the user or not. With `class_names`, they index that list."""
     if "train" not in splits:
         raise DataError(f"{place} has no training split, only {few(splits)}. Get the rest of the dataset.")
-    train, notices = read(splits["train"]), []
-    if unused:
-        notices.append(notice("files_passed_over", files=len(unused), example=str(unused[0])))
-    if not train.labels or (missing := _unlabelled(train)):
-        cause = f"{missing:,} of its training images have no label" if train.labels else "it has no training images"
+    notices = [notice("files_passed_over", files=len(unused), example=str(unused[0]))] if unused else []
+    if missing:
+        notices.append(notice("missing_parts", files=few(missing)))
+    by_row, source = _by_own_split(place, read(splits["train"]), notices)
+    train = _as_texts(place, by_row["train"], labels_from)
+    if not train.labels or (unlabelled := _unlabelled(train)):
+        cause = (
+            f"{len(unlabelled):,} of its training images have no label, but {unlabelled[0]!r}"
+            if train.labels
+            else "it has no training images"
+        )
         raise DataError(f"Cannot train on {place}: {cause}. Check {labels_from}, or choose with --label_column.")
-    test = Records(train.images[:0], [])
-    for split in (split for split in HELD_OUT if split in splits):
-        if not _unlabelled(records := read(splits[split])):
+    test = train.only([])
+    for split in (split for split in HELD_OUT if split in splits or split in by_row):
+        records = _as_texts(place, read(splits[split]) if split in splits else by_row[split], labels_from)
+        if not _unlabelled(records):
             test = records
             break
         notices.append(notice("test_split_unused", folder=f"The {split} split", cause="It lacks labels."))
+    if not (is_chosen or class_names):
+        check_single_labels(train.labels + test.labels, f"In {place}, {labels_from}", column)
     class_names, number = _numbering(place, train.labels + test.labels, class_names, labels_from)
     first, second = (_split(place, records.images, number(records.labels)) for records in (train, test))
-    facts: dict[str, Any] = {"class_names": class_names, "labels_from": labels_from, "notices": tuple(notices)}
+    facts: dict[str, Any] = {"class_names": class_names, "labels_from": labels_from + source, "notices": tuple(notices)}
     return Dataset(name=name, format=format, train=first, test=second, **facts)
 
 
-def _unlabelled(records: Records) -> int:
-    missing = list(missing_labels(records.labels))
-    return sum(label in missing for label in records.labels)
+def _by_own_split(place: Path, records: Records, notices: list[Notice]) -> tuple[dict[str, Records], str]:
+    """Of the training files' rows, some may say that they are for testing."""
+    for title, values in records.columns.items():
+        texts = [as_text(value) or "" for value in values]
+        if not (splits := splits_of_rows(title, texts)):
+            if is_split_title(title) and len(set(texts)) > 1:
+                notices.append(notice("test_split_unused", folder=f"In {place}, {title}", cause=UNREAD_SPLITS))
+            continue
+        if set(splits) <= {"train"}:
+            continue
+        rows = by_split(([split], row) for row, split in enumerate(splits) if split)
+        if left_out := splits.count(None):
+            example = f"one whose {title} is {texts[splits.index(None)]!r}"
+            notices.append(notice("files_passed_over", files=left_out, example=example))
+        return {split: records.only(rows.get(split, [])) for split in {"train", *rows}}, f"; split by {title}"
+    return {"train": records}, ""
+
+
+def _as_texts(place: Path, records: Records, labels_from: str) -> Records:
+    texts = list(map(as_text, records.labels))
+    if None in texts:
+        raise DataError(
+            f"In {place}, {labels_from} holds {records.labels[texts.index(None)]!r:.40}, which is not one class. "
+            "Choose another with --label_column, or use --workload."
+        )
+    return Records(records.images, texts)
+
+
+def _unlabelled(records: Records) -> list[str]:
+    missing = missing_labels(records.labels)
+    return [label for label in records.labels if label in missing]
 
 
 def _numbering(
-    place: Path, labels: list[Any], names: Sequence[str] | None, labels_from: str
+    place: Path, labels: list[str], names: Sequence[str] | None, labels_from: str
 ) -> tuple[Sequence[str], Callable[[list[Any]], NDArray[np.int64]]]:
-    if odd := [label for label in labels if not isinstance(label, int | str)][:1]:
-        raise DataError(
-            f"In {place}, {labels_from} holds {odd[0]!r:.40}, which is not one class. "
-            "Choose another with --label_column, or use --workload."
-        )
     if names is None:
-        if len(classes := Classes(map(str, labels))) < 2:
+        spelling = usual_spellings(labels)
+        if len(classes := Classes(spelling.values())) < 2:
             raise DataError(f"By {labels_from}, {place} has only one class. Give more of the dataset.")
-        return classes.names, lambda some: classes.numbers(list(map(str, some)))
-    if outside := sorted(set(map(str, labels)) - set(numbered(len(names)))):
+        return classes.names, lambda some: classes.numbers([spelling[label] for label in some])
+    if outside := sorted(set(labels) - set(numbered(len(names)))):
         raise DataError(f"In {place}, the label {outside[0]} is outside 0 to {len(names) - 1}. Use an intact copy.")
-    return names, lambda some: np.array(some, np.int64)
+    return names, lambda some: np.array(list(map(int, some)), np.int64)
 
 
 def _split(place: Path, images: list[Member] | NDArray[np.uint8], labels: NDArray[np.int64]) -> FileSplit | PixelSplit:

@@ -24,6 +24,7 @@ SAMPLED_FILES = 16  # stored fingerprints depend on it
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    dataset: str | None = None
     labels: str | None = None
     image_column: str | None = None
     label_column: str | None = None

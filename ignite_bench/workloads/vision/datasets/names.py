@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few
 
+_OF_WHOM = "([xy]|[a-z]*mnist|cifar|svhn|imagenet|coco|voc|data|images?|imgs?)?"  # as in mnisttest
 _OF_WHAT = "(set|data|list|labels?|images?)?"
 SPLIT_WORDS = {
-    "train": f"[xy]?train(ing)?{_OF_WHAT}",
+    "train": f"{_OF_WHOM}train(ing)?{_OF_WHAT}",
     "trainval": "trainval",
-    "val": f"[xy]?(val(id(ation)?)?|dev){_OF_WHAT}",
-    "test": f"[xy]?(test(ing)?|eval(uation)?){_OF_WHAT}",
+    "val": f"{_OF_WHOM}(val(id(ation)?)?|dev){_OF_WHAT}",
+    "test": f"{_OF_WHOM}(test(ing)?|eval(uation)?){_OF_WHAT}",
     "other": "extra|pred(ict(ions?)?)?|unlabell?ed",
 }
 MIXED_SPLITS = {frozenset({"train", "val"}): "trainval", frozenset({"train", "other"}): "other"}
@@ -39,11 +40,10 @@ LABEL_COLUMN = re.compile(
     "((fine|coarse|true|image|noisy)?(labels?|class|category|target|species|breed)(s|id|idx|index|name|number)?"
     "|cls|dx|diagnosis)"
 )
-SPLIT_COLUMN = re.compile("split|(sub|data)?set|partition|usage")
+SPLIT_COLUMN = re.compile("(data)?split(name)?|(sub|data)?set|partition|usage|phase")
 IMAGE_COLUMN = re.compile(".*(image|img|photo|picture|file|path|name).*")
 ID_COLUMN = re.compile("id(code)?")
 NO_LABEL_WORD = re.compile("width|height|size|roi|b?box|k?fold|captions?|text|tags|url|licen[cs]e|[xywh](min|max)?")
-NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null")
 CLASS_THEN_NUMBER = re.compile(r"([^\W\d_](?:[^\W\d]|[ -])+?)[ ._-]*\(?\d+\)?\.\w+")
 # Cameras and programs start their files with these.
 NO_CLASSES = re.compile("im(age|g)?s?|dsc[a-z]?|dji|gopr|pxl|pic(ture)?|photo|frame|file|sample|scan|screenshot|aug|id")
@@ -72,13 +72,6 @@ def first_split(names: Iterable[str]) -> str | None:
 def beside_split(name: str) -> list[str]:
     """Its other words."""
     return [word for word in words(name) if not split_of(word)]
-
-
-def missing_labels(labels: Collection[object]) -> set[object]:
-    """-1 is a class only beside 1 alone."""
-    distinct = {label for label in labels if isinstance(label, int | str | None)}
-    missing: set[object] = {label for label in distinct if label is None or str(label).lower() in NO_LABEL}
-    return missing if {str(label) for label in distinct - missing} == {"-1", "1"} else missing | {-1, "-1"}
 
 
 def are_parts(names: Collection[str]) -> bool:

@@ -46,6 +46,7 @@ def open_dataset(config: RunConfig, device: torch.device) -> Dataset:
     if config.dataset_path is None:
         return _generate(config, device)
     reading = Reading(
+        dataset=config.dataset,
         labels=config.labels,
         image_column=config.image_column,
         label_column=config.label_column,

@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -21,9 +23,11 @@ from ignite_bench.workloads.vision.datasets.containers import (
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, Found, Member, Reading, numbered
 from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.images import DECODING_ERRORS, decode
+from ignite_bench.workloads.vision.datasets.labels import may_give_split
 from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, letters
 
 CIFAR_COLUMNS = {("img", "fine_label"): CIFARS["cifar100"], ("img", "label"): CIFARS["cifar10"]}
+FIRST_CLASSES = {"cifar10": ("airplane", "automobile"), "cifar100": ("apple", "aquarium_fish")}
 MOST_BYTES = 8 * 2**30
 
 
@@ -53,19 +57,28 @@ def _read(place: Path, name: str, files: SplitFiles, columns: Columns, reading: 
         raise DataError(f"{place} lacks train*.parquet or test*.parquet. Get a whole copy of {name}.")
 
     def records(paths: list[Path]) -> Records:
-        images, labels = [], []
+        images: list[Member] = []
+        labels: list[Any] = []
+        splitting: dict[str, list[Any]] = defaultdict(list)
         for path in reading.progress("Reading parquet files", paths):
             with _opened(path) as file:
                 if _class_names(file, columns.label) not in (None, columns.class_names):
                     raise DataError(
                         f"{path} numbers its classes unlike the first training file. Save them with one list."
                     )
-                table = file.read(columns=[columns.image, columns.label])
+                titles = [each for each in file.schema_arrow.names if may_give_split(each) and each not in columns[:2]]
+                table = file.read(columns=[columns.image, columns.label, *titles])
+                for title in titles:
+                    names, values = _class_names(file, title), table[title].to_pylist()
+                    splitting[title] += [None] * (len(labels) - len(splitting[title]))
+                    splitting[title] += [dict(enumerate(names)).get(each) for each in values] if names else values
                 labels += table[columns.label].to_pylist()
                 if columns.cifar:
                     columns.cifar.check_labels(table[columns.label].to_numpy(), len(table))
                 images += [_member(path, row, cell) for row, cell in enumerate(table[columns.image].to_pylist())]
-        return Records(images, labels)
+        return Records(
+            images, labels, {title: own + [None] * (len(labels) - len(own)) for title, own in splitting.items()}
+        )
 
     source = f"column {columns.label}"
     return assemble(
@@ -75,7 +88,10 @@ def _read(place: Path, name: str, files: SplitFiles, columns: Columns, reading: 
         name=name,
         format="parquet",
         labels_from=source,
+        column=columns.label,
+        is_chosen=bool(reading.label_column),
         unused=files.unused,
+        missing=files.missing,
         class_names=columns.class_names,
     )
 
@@ -97,7 +113,12 @@ def _columns(path: Path, reading: Reading) -> Columns:
         label = _one(path, "label_column", reading.label_column, usual or titled, others)
         names = _class_names(file, label)
         cifar = CIFAR_COLUMNS.get((image, label))
-        if cifar and not _could_be(cifar, names, next(file.iter_batches(1, columns=[image, label])).to_pylist()[0]):
+        is_named = cifar and _is_named_as(cifar, names, path, reading)
+        if not (
+            cifar
+            and is_named
+            and _could_be(cifar, names, next(file.iter_batches(1, columns=[image, label])).to_pylist()[0])
+        ):
             cifar = None
     return Columns(image, label, names or (numbered(cifar.num_classes) if cifar else None), cifar)
 
@@ -116,6 +137,14 @@ def _one(path: Path, option: str, asked: str | None, likely: Sequence[str], poss
     return found[0]
 
 
+def _is_named_as(cifar: Cifar, names: list[str] | None, path: Path, reading: Reading) -> bool:
+    """Many other datasets have its columns and its size of image."""
+    if names and not all(map(str.isdecimal, names)):
+        return tuple(names[:2]) == FIRST_CLASSES[cifar.name]
+    folders = "/".join(path.absolute().parts[-3:-1]).lower()
+    return reading.dataset == cifar.name or bool(re.search(rf"cifar[-_ ]?{cifar.num_classes}(?!\d)", folders))
+
+
 def _could_be(cifar: Cifar, names: list[str] | None, row: dict[str, Any]) -> bool:
     image, label = row.values()
     with suppress(*DECODING_ERRORS):
@@ -131,7 +160,7 @@ def _opened(path: Path) -> Iterator[Any]:
     except ImportError as error:
         raise DataError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from error
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
             if not file.metadata.num_rows:
                 raise ValueError("it has no images")
             yield file

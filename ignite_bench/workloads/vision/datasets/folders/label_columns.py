@@ -1,7 +1,5 @@
 """The training images' classes from tables: which column holds them, and whether it agrees with the folders."""
 
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,9 +8,8 @@ from ignite_bench.common.text import few
 from ignite_bench.workloads.vision.datasets.files import UnreadableFile
 from ignite_bench.workloads.vision.datasets.folders.listings import AMBIGUOUS, Column, Listing
 from ignite_bench.workloads.vision.datasets.folders.split_lists import is_titled_split, splits_in
+from ignite_bench.workloads.vision.datasets.labels import FRACTION, check_single_labels, in_one_spelling
 from ignite_bench.workloads.vision.datasets.names import LABEL_COLUMN, NO_LABEL_WORD, comparable, letters, words
-
-FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 
 
 class Labels(NamedTuple):
@@ -64,16 +61,7 @@ def labels_from_tables(listings: Sequence[Listing], asked: str | None) -> Labels
             used.append((listing, column))
     if not used:
         return None
-    return Labels(
-        _in_one_spelling(by_file), f"{used[0][1]} of {few([listing.path for listing, _ in used])}", used[0][1]
-    )
-
-
-def _in_one_spelling(by_file: dict[str, str]) -> dict[str, str]:
-    """Dog is dog, but the letters a and A may be two classes."""
-    usual = {comparable(name): name for name, _ in reversed(Counter(by_file.values()).most_common()) if len(name) > 1}
-    spelling = {name: usual.get(comparable(name), name) for name in set(by_file.values())}
-    return {file: spelling[name] for file, name in by_file.items()}
+    return Labels(in_one_spelling(by_file), f"{used[0][1]} of {few([listing.path for listing, _ in used])}", used[0][1])
 
 
 def by_image(listing: Listing, values: Sequence[str]) -> dict[str, str]:
@@ -140,12 +128,4 @@ def _one_of(columns: list[Column], listing: Listing) -> Column:
 
 
 def _check_single_labels(listing: Listing, column: Column) -> None:
-    values = set(column.values)
-    for value in sorted(values):
-        parts = re.split("[ ,;|]+", value)
-        is_list = "|" in value or value.startswith("[") or (len(parts) > 1 and values.issuperset(parts))
-        if is_list or FRACTION.fullmatch(value):
-            raise DataError(
-                f"In {listing.path}, {column} holds {value!r}, which looks like several labels or a measurement. "
-                f"If each value is one class, add --label_column {column.number}; if not, use --workload."
-            )
+    check_single_labels(column.values, f"In {listing.path}, {column}", str(column.number))

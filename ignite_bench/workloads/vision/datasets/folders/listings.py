@@ -10,13 +10,13 @@ from typing import NamedTuple
 from ignite_bench.common.errors import DataError
 from ignite_bench.workloads.vision.datasets.files import IMAGE_ENDINGS
 from ignite_bench.workloads.vision.datasets.folders.tables import Rows
+from ignite_bench.workloads.vision.datasets.labels import missing_labels
 from ignite_bench.workloads.vision.datasets.names import (
     ID_COLUMN,
     IMAGE_COLUMN,
     LABEL_COLUMN,
     comparable,
     letters,
-    missing_labels,
     split_of,
 )
 

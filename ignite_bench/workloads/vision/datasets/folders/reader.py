@@ -25,8 +25,10 @@ from ignite_bench.workloads.vision.datasets.folders.listings import Listing
 from ignite_bench.workloads.vision.datasets.folders.split_folders import Members, split_by_folders
 from ignite_bench.workloads.vision.datasets.folders.split_lists import is_titled_split, rows_of, split_by_lists
 from ignite_bench.workloads.vision.datasets.folders.tree import scan
+from ignite_bench.workloads.vision.datasets.labels import UNREAD_SPLITS, in_one_spelling
 from ignite_bench.workloads.vision.datasets.names import (
     HELD_OUT,
+    SPLIT_WORDS,
     TRAINING,
     Classes,
     are_parts,
@@ -130,13 +132,13 @@ class _Reader:
                 check_agrees_with_folders(listing, by_file)
             if by_folder.has_subfolders:
                 self._notices.append(notice("subfolders_merged"))
-            return Labels(by_file, BY_FOLDERS)
+            return Labels(in_one_spelling(by_file), BY_FOLDERS)
         if labels := labels_from_tables(listings, None):
             return labels
         if self._tables.faults:
             raise self._tables.faults[0]
         if (not by_folder or are_parts({*by_folder.classes.values()})) and (by_name := classes_in_names(pool)):
-            return Labels(by_name, BY_NAMES)
+            return Labels(in_one_spelling(by_name), BY_NAMES)
         if by_folder:
             raise DataError(by_folder.doubt)
         raise DataError(
@@ -215,8 +217,7 @@ class _Reader:
         for table in [] if self._choice else [*self._tree.tables, *self._tree.unread_tables]:
             if split_of(table[-1]) in HELD_OUT or {"split", "splits", "partition"} & set(words(table[-1])):
                 places.append(str(self._tree.path(table)))
-        cause = "It may hold a split, but does not name images as train, val or test in a form that is read."
-        self._notices += [notice("test_split_unused", folder=place, cause=cause) for place in places[:1]]
+        self._notices += [notice("test_split_unused", folder=place, cause=UNREAD_SPLITS) for place in places[:1]]
 
     def _note_passed_over(
         self, train: dict[str, str], test: dict[str, int], held_out: str | None, lists: list[Listing]
@@ -229,7 +230,7 @@ class _Reader:
             folder for folder, at in self._splits.get("other", {}).items() if split_of(folder[at or 0]) == "train"
         )
         spare.difference_update(more_training)
-        listed = {file for listing in lists for file in listing.files}
+        listed = {file for listing in lists for file in rows_of(listing, list(SPLIT_WORDS)).files}
         files = (file for folder in self._tree.images.keys() - spare for file in self._tree.files(folder))
         if unused := [f for f in files if not (f in train or f in test or f in listed)] + self._tree.odd_files:
             self._notices.append(

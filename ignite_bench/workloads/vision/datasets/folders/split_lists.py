@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.workloads.vision.datasets.folders.listings import AMBIGUOUS, Column, Listing
-from ignite_bench.workloads.vision.datasets.names import HELD_OUT, SPLIT_COLUMN, TRAINING, letters, split_of
-
-TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+from ignite_bench.workloads.vision.datasets.labels import is_split_title, splits_of_rows
+from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING
 
 
 class Listed(NamedTuple):
@@ -19,21 +18,11 @@ class Listed(NamedTuple):
 
 
 def splits_in(column: Column) -> list[str | None] | None:
-    """Each row's split, if that is what the column holds."""
-    title, values = letters(column.title or ""), set(column.values) - {""}
-    flagged = split_of(title.removeprefix("is").removesuffix("image"))
-    if flagged and {value.lower() for value in values} <= TRUTHS.keys():
-        other = "test" if flagged in TRAINING else "train"
-        splits: list[str | None] = [flagged if TRUTHS.get(value.lower()) else other for value in column.values]
-        # Where most rows are "valid", that means sound.
-        return splits if flagged != "val" or 2 * splits.count("val") <= len(splits) else None
-    if 0 < len(values) < 10 and all(map(split_of, values)):
-        return list(map(split_of, column.values))
-    return None
+    return splits_of_rows(column.title, column.values)
 
 
 def is_titled_split(column: Column) -> bool:
-    return bool(SPLIT_COLUMN.fullmatch(letters(column.title or "")))
+    return is_split_title(column.title)
 
 
 def rows_of(listing: Listing, splits: Sequence[str]) -> Listing:
