@@ -1,6 +1,6 @@
 import sys
 
-from ignite_bench.cli.main import main
+from ignite_bench.cli.main import run_as_program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_as_program())

@@ -124,7 +124,7 @@ def attach(
 
     `device` is the one that it trains on; by default, the GPU if there is one.
     `model`, `precision` and `tags` only label the result. The first `warmup_steps` steps train as usual but are left
-    out of the figures. `batch_size` counts the `unit`s in a batch; by default, the length of its first tensor.
+    out of the figures. `batch_size` counts the `unit`s in a batch; by default, its samples.
     """
     from ignite_bench.runner.engine_recorder import Recorder
 

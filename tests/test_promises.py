@@ -132,7 +132,10 @@ def test_the_second_releases_checkpoints_of_a_recipe_and_of_a_workload_resume(ki
     shutil.copytree(SECOND / kind, "saved")
     job = SECOND_JOBS[kind] | {"max_epochs": 2, "device": "cpu", "threads": 1, "retain_heap": False, "quiet": True}
     resumed = ignite_bench.run(checkpoint_dir="saved", resume=True, **job)
-    assert (resumed.epochs[0].items() <= load(SECOND / f"{kind}.json").epochs[0].items(), len(resumed.restarts)) == (True, 1)
+    assert (resumed.epochs[0].items() <= load(SECOND / f"{kind}.json").epochs[0].items(), len(resumed.restarts)) == (
+        True,
+        1,
+    )
     assert resumed.step_losses == pytest.approx(ignite_bench.run(**job).step_losses, rel=1e-3)
 
 

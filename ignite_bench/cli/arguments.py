@@ -69,7 +69,9 @@ def _flags(named: dict[str, str]) -> list[str]:
 
 def check_command(word: str) -> None:
     if word not in COMMANDS:
-        hint = f" For that precision, use: run --precision {word}" if re.fullmatch("tf32|(amp|apex)-.*", word) else ""
+        hint = (
+            f" For that precision, use: run --precision {word}" if re.fullmatch("tf32|bf16|(amp|apex)-.*", word) else ""
+        )
         raise ConfigError(
             f"Unknown command {word!r}. Start with one of {', '.join(COMMANDS)}.{hint or did_you_mean(word, COMMANDS)}"
         )

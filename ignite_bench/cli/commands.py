@@ -6,7 +6,7 @@ from typing import Any
 
 from ignite_bench.cli.requests import Bench, Compare, Examination, Predict, Report, Request, Run, RunSweep, Tune
 from ignite_bench.common.errors import ConfigError
-from ignite_bench.comparison.gate import GATES
+from ignite_bench.comparison.gate import ALLOW_CHANGES, GATES
 from ignite_bench.comparison.prediction import PREDICT_OPTIONS
 from ignite_bench.experiments.sweeps import plan
 from ignite_bench.experiments.tuning import plan as tuning
@@ -161,7 +161,10 @@ COMMANDS = {
     "compare": CompareCommand(
         "stored results side by side: a verdict, a CI gate, a fleet or a history",
         (MANY,),
-        own_options={name: option for name, (option, _) in GATES.items()} | _BY | _JSON,
+        own_options={name: option for name, (option, _) in GATES.items()}
+        | {"allow_changes": ALLOW_CHANGES}
+        | _BY
+        | _JSON,
     ),
     "report": ReportCommand(
         "stored results as HTML with charts, as Markdown or as CSV",

@@ -1,5 +1,6 @@
 """The entry point: parse, run, and turn the outcome into an exit code."""
 
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -10,10 +11,11 @@ from ignite_bench.cli.arguments import for_fire
 from ignite_bench.cli.commands import COMMANDS
 from ignite_bench.cli.help import help_text
 from ignite_bench.cli.requests import Request
-from ignite_bench.common.errors import BenchError, Interrupted, explaining_the_file_limit
+from ignite_bench.common.errors import BenchError, Hang, Interrupted, explaining_the_file_limit
 from ignite_bench.common.signals import StopSignals, second_ctrl_c_exits
 from ignite_bench.common.text import drop_unwritten, show
 from ignite_bench.common.version import VERSION
+from ignite_bench.machine.watchdog import Watchdog
 
 
 def parse(arguments: Sequence[str]) -> Request:
@@ -28,6 +30,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         drop_unwritten(sys.stdout)
         drop_unwritten(sys.stderr)
+
+
+def run_as_program() -> int:
+    """The process is ours, so a run that hangs within a library may end it."""
+    Watchdog.last_resort = _end_with
+    return main()
+
+
+def _end_with(hang: Hang) -> None:
+    show(f"Error: {hang}", sys.stderr)
+    os._exit(hang.exit_code)
 
 
 def _exit_code(arguments: Sequence[str]) -> int:

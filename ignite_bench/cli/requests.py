@@ -124,6 +124,7 @@ class Tune:
 class Compare:
     results: tuple[str, ...]
     limits: dict[str, float]
+    allow_changes: str | None = None
     by: str | None = None
     json: bool = False
     debug: bool = False
@@ -133,8 +134,11 @@ class Compare:
             raise ConfigError(
                 "With --by, the only gate is --by host --fail_if_slower. For others, compare BASE and NEW."
             )
+        if self.allow_changes and (self.by or not self.limits):
+            raise ConfigError("--allow_changes applies to a gate on BASE and NEW. Add one, such as --fail_if_slower 5.")
+        gate = self.limits | {"allow_changes": self.allow_changes} if self.allow_changes else self.limits
         comparison: Any = api.compare(*self.results, by=self.by)
-        return _answer(comparison, self.json, comparison.check(**self.limits) if self.limits else None)
+        return _answer(comparison, self.json, comparison.check(**gate) if gate else None)
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,10 @@ class OutOfMemory(RunError):
     status = "out_of_memory"
 
 
+class Hang(RunError):
+    """The run made no progress for --timeout seconds."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM. Not a BenchError, so that `except Exception` lets it pass. `result` is as in RunError."""
 

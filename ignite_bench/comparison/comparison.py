@@ -1,6 +1,6 @@
 """The object that `compare` and `sweep` return, and its text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from ignite_bench.common import units
@@ -61,6 +61,7 @@ class Comparison(Displayable):
         fail_if_slower: float | None = None,
         fail_if_less_accurate: float | None = None,
         fail_if_larger: float | None = None,
+        allow_changes: str | Collection[str] | None = None,
     ) -> Check:
         """As on the command line: the answer's `exit_code` is 0, 3 or 4, and its `reasons` say why."""
         given = zip(GATES, (fail_if_slower, fail_if_less_accurate, fail_if_larger), strict=True)
@@ -68,7 +69,7 @@ class Comparison(Displayable):
             limits := {name: parse_option(name, GATES[name][0], value) for name, value in given if value is not None}
         ):
             raise ConfigError(f"There is nothing to check. Give one of {', '.join(GATES)}.")
-        return check_gates(self.rows, limits)
+        return check_gates(self.rows, limits, allow_changes)
 
     def title(self) -> str:
         """What all rows have in common."""

@@ -2,13 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from ignite_bench.common import units
 from ignite_bench.common.errors import smaller_batch
 from ignite_bench.comparison.intervals import spread
 from ignite_bench.comparison.scaling import Scaling, shares_cores
-from ignite_bench.comparison.sides import CUT_SHORT, WHOLE_SAMPLES, Side, baseline_of, pairs
+from ignite_bench.comparison.sides import CUT_SHORT, WHOLE_SAMPLES, Side, baseline_of, pads_otherwise, pairs
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.results.result import RunResult
@@ -29,7 +30,7 @@ WORKLOAD = {"data": "other data", "parameters": "another number of parameters"} 
 WORKLOAD |= {"accumulate": "another accumulation", "inference": "inference against training"}
 WORKLOAD |= {"args": "other --args"}
 OTHER_SAMPLE_SIZE = 1.1  # in units per sample
-SAID_FOR_THE_SIDE = ("emulated", "emulated_without_hardware", "stall")  # the codes of notices
+SAID_FOR_THE_SIDE = ("emulated", "emulated_without_hardware", "stall", "compiled_on_the_clock")  # the codes of notices
 
 
 def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[str]:
@@ -38,11 +39,15 @@ def find_warnings(sides: Sequence[Side], scaling: dict[Side, Scaling]) -> list[s
     baseline = baseline_of(sides)
     has_tf32_side = any(side.options.precision == "tf32" and side.speeds for side in sides)
     has_plain_side = any(side.speeds and not side.options.lower_convs for side in sides)
+    hosts_by_setting: dict[Hashable, set[tuple[str, ...]]] = defaultdict(set)
+    for side in sides:
+        if side.hosts:
+            hosts_by_setting[side.argument, side.identity].add(tuple(side.hosts))
     for number, side in enumerate(sides, 1):
         found = [*_unfinished(side, sides)]
         if side.speeds:
             found += [*_unlike(side, baseline), *_unsteady(side), *_not_repeats(side)]
-            found += _several_hosts(side, sides)
+            found += _several_hosts(side, hosts_by_setting)
             found += [*_stalls(side), *_unpaired(side, baseline)]
             found += [*_emulated(side), *_unreal_scaling(side, scaling.get(side))]
             found += [] if has_plain_side else _depends_on_lowering(side, baseline)
@@ -89,35 +94,26 @@ def _memory_remedy(side: Side, sides: Sequence[Side]) -> str:
     return smaller_batch(min(failed), total)
 
 
-def other_work(side: Side, baseline: Side) -> list[str]:
-    """What makes a ratio of their speeds no speed-up, as far as both tell."""
+def other_work(side: Side, baseline: Side, allowed: Collection[str] = ()) -> list[str]:
+    """What makes a ratio of their speeds no speed-up, as far as both tell. The `allowed` facts may differ."""
     own, other = (
         each.settings | {"parameters": each.typical.parameters, "args": each.options.args or ""}
         for each in (side, baseline)
     )
     differs = {name for name in WORKLOAD if None not in (own[name], other[name]) and own[name] != other[name]}
-    if (
-        own["global_batch_size"]
-        and own["global_batch_size"] == other["global_batch_size"]
-        and own["ranks"] != other["ranks"]
-    ):
+    is_same_total = own["global_batch_size"] and own["global_batch_size"] == other["global_batch_size"]
+    if is_same_total and own["ranks"] != other["ranks"]:
         differs.discard("batch_size")  # strong scaling
-    if differs - {"parameters", "batch_size"}:  # it follows from those
+    if differs - {"parameters", "batch_size"} or "model" in allowed:  # it follows from those
         differs.discard("parameters")
-    unlike = [words for name, words in WORKLOAD.items() if name in differs]
+    unlike = [words for name, words in WORKLOAD.items() if name in differs and name not in allowed]
     if side.unit != baseline.unit and {side.unit, baseline.unit} != WHOLE_SAMPLES:
         return [*unlike, f"{side.unit} against {baseline.unit}"]
-    sizes = list(filter(None, map(_units_per_sample, (side, baseline))))
-    if len(sizes) > 1 and max(sizes) > OTHER_SAMPLE_SIZE * min(sizes):
+    sizes = list(filter(None, (side.units_per_sample, baseline.units_per_sample)))
+    is_explained = pads_otherwise(side, baseline) or "data" in allowed
+    if len(sizes) > 1 and max(sizes) > OTHER_SAMPLE_SIZE * min(sizes) and not is_explained:
         unlike.append(f"another number of {side.unit} in a sample")
     return unlike
-
-
-def _units_per_sample(side: Side) -> float | None:
-    """Where no option gives a sample's size. A workload's fingerprint does not cover it."""
-    samples = sum(len(run.step_seconds) for run in side.timed) * (side.options.global_batch_size or 0)
-    is_known = samples and not side.options.image_size
-    return sum(epoch["samples"] for run in side.timed for epoch in run.epochs) / samples if is_known else None
 
 
 def _unlike(side: Side, baseline: Side) -> Iterator[str]:
@@ -133,15 +129,17 @@ def _unlike(side: Side, baseline: Side) -> Iterator[str]:
         yield f"Another length than the baseline ({', '.join(lengths)}), so epoch time or accuracy may not compare."
     if "model_fingerprint" in known and not unlike:
         yield "Its callable builds another model than the baseline's, or other libraries describe it otherwise."
+    if pads_otherwise(side, baseline):
+        yield (
+            f"At its batch size a sample counts as another number of {side.unit}, as where padding is counted. So the "
+            "speed-up is that of whole samples, and not the ratio of the two rates."
+        )
     if "phases" in known:
         yield "--phases differs from the baseline, and it costs a little time."
 
 
-def _several_hosts(side: Side, sides: Sequence[Side]) -> Iterator[str]:
-    if len({host for each in sides for host in each.hosts}) < 2:
-        return
-    like = (each for each in sides if each is not side and each.argument == side.argument and each.hosts != side.hosts)
-    if any((each.settings, each.machine, each.tags) == (side.settings, side.machine, side.tags) for each in like):
+def _several_hosts(side: Side, hosts_by_setting: Mapping[Hashable, set[tuple[str, ...]]]) -> Iterator[str]:
+    if len(hosts_by_setting[side.argument, side.identity]) > 1:
         yield "These runs of one setting split by host, so they are not pooled. --by host says what differs."
     elif len(side.hosts) > 1:
         yield "Runs from several hosts are taken as repeats. --by host judges each host."
@@ -181,6 +179,8 @@ def _flatters_amp(side: Side, baseline: Side) -> Iterator[str]:
 def _stalls(side: Side) -> Iterator[str]:
     runs = [run for run in side.timed if run.step_seconds]
     shares = [(run.summary.get("stalled_seconds") or 0) / (sum(run.step_seconds) or 1) for run in runs]
+    if compiling := [each["share"] for each in side.noticed("compiled_on_the_clock")]:
+        yield f"torch.compile took up to {max(compiling):.0%} of the time, after warm-up. Pad the batches to one shape."
     if any(shares):
         stalled = units.count(sum(map(bool, shares)), "run")
         yield f"Stalls took up to {max(shares):.0%} of the time in {stalled}, which lowers the rate. Stop other work."

@@ -1,24 +1,40 @@
 """Whether NEW is slower, less accurate or larger than BASE. It passes only on like work, measured twice."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
-from ignite_bench.common.errors import ConfigError
-from ignite_bench.comparison.fairness import other_work
-from ignite_bench.comparison.intervals import MOST_REPEATS, Ratio
-from ignite_bench.comparison.rows import Row, accuracy_change, memory_ratio
-from ignite_bench.comparison.sides import speed_ratio
-from ignite_bench.comparison.verdict import caveats
+from ignite_bench.common import units
+from ignite_bench.common.errors import ConfigError, did_you_mean
+from ignite_bench.comparison.fairness import WORKLOAD, other_work
+from ignite_bench.comparison.intervals import Ratio
+from ignite_bench.comparison.rows import Row, accuracy_change, differing, memory_ratio
+from ignite_bench.comparison.sides import INCIDENTAL, Side, latest_session, speed_ratio, started
+from ignite_bench.comparison.verdict import caveats, how_to_narrow
 from ignite_bench.options.config import options_with
-from ignite_bench.options.kinds import Number
-from ignite_bench.options.option import Option, Trait
+from ignite_bench.options.kinds import Number, Text
+from ignite_bench.options.option import Option, Trait, parse_option
+from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 
 PASSED, REGRESSED, UNDECIDED = 0, 3, 4
 
-Finding = tuple[int, str]
+OLDER_BY_SECONDS = 24 * 3600
+ALLOW_CHANGES = Option(Text("NAMES"), "Differences that are the point of a gate: such as model, data, a tag, or date.")
+OTHER_NAMES = {"workload": "model", "dataset": "data", "dataset_path": "data"}
+# What differs as a result of a difference.
+FOLLOW: dict[str, tuple[str, ...]] = dict.fromkeys(("model", "args"), ("parameters", "model_fingerprint"))
+FOLLOW |= dict.fromkeys(("batch_size", "global_batch_size"), ("batch_size", "global_batch_size"))
+FOLLOW |= {"accumulate": ("global_batch_size",), "ranks": ("global_batch_size", "nproc_per_node", "nnodes", "backend")}
+
+
+class Finding(NamedTuple):
+    code: int
+    text: str
+    seems_worse: bool = False  # whether the estimate itself is beyond the limit
 
 
 @dataclass(frozen=True)
@@ -27,58 +43,160 @@ class Check:
     reasons: list[str]
 
 
-def check_gates(rows: Sequence[Row], limits: Mapping[str, float]) -> Check:
+def check_gates(rows: Sequence[Row], limits: Mapping[str, float], allow_changes: object = None) -> Check:
     """`limits` is by the names in GATES."""
+    allowed = _allowed(allow_changes, rows)
     base, new = ([row for row in rows if row.side.argument == number] for number in (0, 1))
     # Loose results may make the two sides, as may a race of two environments. Another folder alone may not: NEW was
     # probably an empty variable.
     if len(rows) == 2 and not (len(base) == 2 and base[0].side.is_folder and [*base[0].side.swept] != ["python"]):
+        if len(base) == 2 and rows[0].side.identity == rows[1].side.identity and not rows[0].side.swept:
+            return Check(UNDECIDED, ["These runs split by host, and nothing says which are NEW. Give two folders."])
         base, new = [rows[0]], [rows[1]]
     if not new or len(base) + len(new) < len(rows):
         raise ConfigError(f"--{min(limits)} needs two sides. Give BASE and NEW, each a result file or a folder.")
+    partners = [base] if len(rows) == 2 else _partners(base, new, allowed)
     findings: list[Finding] = []
+    for row, olds in zip(new, partners, strict=True):
+        if unfinished := _unfinished(row):
+            findings.append(unfinished)
+        elif not olds:
+            text = (
+                f"BASE has no run with the settings of {row.label}. Compare one setting at a time, or use "
+                "--allow_changes."
+            )
+            findings.append(Finding(UNDECIDED, text))
+        for old in [] if unfinished else olds:
+            if refusal := _refusal(old, row, allowed):
+                findings.append(refusal)
+            else:
+                findings += [_with_latest(GATES[name][1], old, row, limit) for name, limit in limits.items()]
+    matched = {old.number for olds in partners for old in olds}
+    findings += [
+        Finding(REGRESSED, f"NEW has no run of {row.label}.") for row in base if row.speed and row.number not in matched
+    ]
+    return worst_of(findings)
+
+
+def worst_of(findings: Sequence[Finding]) -> Check:
+    codes = [each.code for each in findings]
+    return Check(REGRESSED if REGRESSED in codes else max(codes), list(dict.fromkeys(each.text for each in findings)))
+
+
+def _allowed(given: object, rows: Sequence[Row]) -> set[str]:
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple | set) else given
+    names = [name.strip() for name in parse_option("allow_changes", ALLOW_CHANGES, text).split(",")] if text else []
+    known = {"date", *WORKLOAD, *OTHER_NAMES, *(name for row in rows for name in _facts(row.side))}
+    for name in names:
+        if name not in known:
+            raise ConfigError(
+                f"--allow_changes knows no {name!r}.{did_you_mean(name, known)} Name an option, a tag or date."
+            )
+    names = [OTHER_NAMES.get(name, name) for name in names]
+    return {each for name in names for each in (name, *FOLLOW.get(name, ()))}
+
+
+def _facts(side: Side) -> Record:
+    return side.settings | side.machine | side.tags
+
+
+def _partners(base: Sequence[Row], new: Sequence[Row], allowed: Collection[str]) -> list[list[Row]]:
+    """For each row of NEW, those of BASE with its options, and with whatever tells rows of the same options apart."""
+
+    def options_of(row: Row) -> Hashable:
+        chosen = row.side.swept if by_sweep else row.side.settings
+        return frozenset(item for item in chosen.items() if item[0] not in allowed)
+
+    def marks_of(row: Row) -> Record:
+        machine = {name: value for name, value in row.side.machine.items() if name not in INCIDENTAL}
+        return {name: value for name, value in (machine | row.side.tags).items() if name not in allowed}
+
+    by_sweep = all(row.side.swept for row in (*base, *new)) and base[0].side.swept.keys() == new[0].side.swept.keys()
+    families: dict[Hashable, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
+    for row in base:
+        families[options_of(row)][0].append(row)
+    kinds = {key: olds[0].side for key, (olds, _) in families.items()}
     for row in new:
-        old = base[0] if len(rows) == 2 else _partner(row, base)
-        if refusal := _refusal(old, row):
-            findings.append(refusal)
-        elif old:
-            findings += [GATES[name][1](old, row, limit) for name, limit in limits.items()]
-    if len(rows) > 2:
-        findings += [
-            (REGRESSED, f"NEW has no run of {row.label}.") for row in base if row.speed and not _partner(row, new)
-        ]
-    codes = [code for code, _ in findings]
-    return Check(REGRESSED if REGRESSED in codes else max(codes), list(dict.fromkeys(text for _, text in findings)))
+        key = options_of(row)
+        if key not in kinds and not by_sweep:  # a result of an earlier release stores fewer options
+            key = next((other for other, side in kinds.items() if side.has_options_of(row.side, allowed)), key)
+        families[key][1].append(row)
+    found: dict[int, list[Row]] = {}
+    for olds, news in families.values():
+        telling = {
+            name
+            for rows in (olds, news)
+            for name in differing([marks_of(row) for row in rows if row.side.typical.environment])
+        }
+        by_marks: dict[Hashable, list[Row]] = defaultdict(list)
+        for row in olds:
+            by_marks[tuple(map(marks_of(row).get, telling))].append(row)
+        found |= {row.number: by_marks[tuple(map(marks_of(row).get, telling))] for row in news}
+    return [found[row.number] for row in new]
 
 
-def _partner(row: Row, candidates: Sequence[Row]) -> Row | None:
-    """The same setting of another sweep, or the same options. Of several, that with the most runs."""
-    own = row.side
-    same = [other for other in candidates if own.swept and other.side.swept == own.swept]
-    same = same or [other for other in candidates if other.side.settings == own.settings]
-    same = same or [other for other in candidates if other.side.has_options_of(own)]
-    return max(same, key=lambda other: len(other.side.timed), default=None)
+def _with_latest(gate: Callable[[Row, Row, float], Finding], base: Row, new: Row, limit: float) -> Finding:
+    """Earlier days' runs in NEW must not outvote today's."""
+    finding, latest = gate(base, new, limit), latest_session(new.side.timed)
+    if finding.code == REGRESSED or len(latest) == len(new.side.timed):
+        return finding
+    label = (
+        f"The latest of {new.label} ({units.count(len(latest), 'run')} of {len(new.side.timed)}, from "
+        f"{latest[0].started_at[:10]})"
+    )
+    own = gate(base, replace(new, side=replace(new.side, runs=latest), label=label), limit)
+    return own if own.seems_worse else finding
 
 
-def _refusal(base: Row | None, new: Row) -> Finding | None:
-    """Why no figure of the two may be compared."""
+def _unfinished(new: Row) -> Finding | None:
     if not new.side.is_completed:
-        return REGRESSED, f"{new.label} did not complete ({', '.join(new.side.mishaps)})."
+        return Finding(REGRESSED, f"{new.label} did not complete ({', '.join(new.side.mishaps)}).")
     if new.side.missing_repeats:
-        return REGRESSED, f"{new.label} did not complete: some of its sweep's repeats are missing."
-    if base is None:
-        return UNDECIDED, f"BASE has no run with the settings of {new.label}. Compare one setting at a time."
+        return Finding(REGRESSED, f"{new.label} did not complete: some of its sweep's repeats are missing.")
+    return None
+
+
+def _refusal(base: Row, new: Row, allowed: Collection[str]) -> Finding | None:
+    """Why no figure of the two may be compared."""
     if not any(run.status == "completed" for run in base.side.timed):
-        return UNDECIDED, f"{base.label} did not complete, so there is nothing to compare with. Run it again."
-    unlike = other_work(new.side, base.side)
-    if not unlike and new.side.options.global_batch_size != base.side.options.global_batch_size:
+        return Finding(UNDECIDED, f"{base.label} did not complete, so there is nothing to compare with. Run it again.")
+    unlike = other_work(new.side, base.side, allowed)
+    if (
+        not (unlike or "global_batch_size" in allowed)
+        and new.side.options.global_batch_size != base.side.options.global_batch_size
+    ):
         unlike = ["another global batch"]
     if unlike:
-        return UNDECIDED, f"{new.label} does other work than {base.label}: {', '.join(unlike)}. Give both the same."
+        return Finding(
+            UNDECIDED,
+            f"{new.label} does other work than {base.label}: {', '.join(unlike)}. Give both the same, or use "
+            "--allow_changes.",
+        )
     if any(_is_a_copy(one, other) for one, other in product(new.side.timed, base.side.timed)):
-        return UNDECIDED, f"{new.label} holds runs that are also in {base.label}. Measure it anew."
+        return Finding(UNDECIDED, f"{new.label} holds runs that are also in {base.label}. Measure it anew.")
     if new.side.is_stale:
-        return UNDECIDED, f"The last sweep of {new.label} measured nothing, so its runs are old. Add --overwrite to it."
+        return Finding(
+            UNDECIDED,
+            f"The last sweep of {new.label} measured nothing, so its runs are old. Let it run, with --overwrite.",
+        )
+    ages = [max(row.side.timed, key=started) for row in (new, base)]
+    if "date" not in allowed and started(ages[1]) - started(ages[0]) > OLDER_BY_SECONDS:
+        days = " and ".join(run.started_at[:10] for run in ages)
+        return Finding(
+            UNDECIDED,
+            f"{new.label} is older than {base.label}: they are from {days}. Measure it anew, or add "
+            "--allow_changes date.",
+        )
+    threads = [row.side.options.threads for row in (new, base)]
+    if (
+        threads[0] != threads[1]
+        and "threads" not in allowed
+        and any(row.side.noticed("fewer_threads") for row in (new, base))
+    ):
+        return Finding(
+            UNDECIDED,
+            f"Other work made {new.label} and {base.label} take other threads. Give both --threads {min(threads)}.",
+        )
     return None
 
 
@@ -101,9 +219,8 @@ def _memory(base: Row, new: Row, percent: float) -> Finding:
         return unreal
     kinds = {row.side.options.device == "cpu" for row in (base, new)}
     if (found := memory_ratio(new.side, base.side)) is None or len(kinds) > 1:
-        return (
-            UNDECIDED,
-            f"{new.label} and {base.label} have no peak memory of the same kind. Run both on a GPU or a CPU.",
+        return Finding(
+            UNDECIDED, f"{new.label} and {base.label} have no peak memory of the same kind. Run both on a GPU or a CPU."
         )
     stated = f"{new.label} takes {found.estimate.format('.1%')} of the memory of {base.label}"
     return _judged(found, 1 + percent / 100, stated, f"over {percent:g}% larger", is_worse_above=True)
@@ -112,44 +229,49 @@ def _memory(base: Row, new: Row, percent: float) -> Finding:
 def _not_this_machines(*rows: Row) -> Finding | None:
     for row in rows:
         if row.side.is_emulated:
-            return UNDECIDED, f"The precision of {row.label} is emulated, so its speed and memory say nothing."
+            return Finding(UNDECIDED, f"The precision of {row.label} is emulated, so its speed and memory say nothing.")
         if row.side.noticed("two_machines"):
-            return UNDECIDED, f"A run of {row.label} was resumed on another machine. Measure it anew."
+            return Finding(UNDECIDED, f"A run of {row.label} was resumed on another machine. Measure it anew.")
     return None
 
 
 def _judged(found: Ratio, threshold: float, stated: str, worse: str, is_worse_above: bool) -> Finding:
     estimate = found.estimate
+    seems_worse = (estimate.value > threshold) == is_worse_above
     if estimate.excludes(threshold):
-        is_worse = (estimate.value > threshold) == is_worse_above
-        return (REGRESSED, f"{stated}: {worse}.") if is_worse else (PASSED, f"{stated}: not {worse}.")
+        return _decided(stated, worse, seems_worse)
     if estimate.low is None:
         remedy = "A side has one run, so there is no interval; 2 repeats a side give one, and 3 a useful one."
-    elif repeats := found.repeats_for(abs(math.log(estimate.value / threshold))):
-        remedy = f"About {repeats} repeats a side would settle it."
-    else:
-        remedy = f"It is so near the threshold that {MOST_REPEATS:,} repeats a side would not settle it."
-    return UNDECIDED, f"{stated}: cannot tell whether it is {worse}. {remedy}"
+    else:  # the truth may lie anywhere in the interval, so no number of repeats is sure to settle it
+        margin = min(abs(math.log(threshold)) or math.inf, math.log1p(estimate.half_width) / 2)
+        remedy = how_to_narrow(found, margin, can_take_turns=not is_worse_above)
+    return Finding(UNDECIDED, f"{stated}: cannot tell whether it is {worse}. {remedy}", seems_worse)
+
+
+def _decided(stated: str, worse: str, is_worse: bool) -> Finding:
+    return Finding(REGRESSED, f"{stated}: {worse}.", True) if is_worse else Finding(PASSED, f"{stated}: not {worse}.")
 
 
 def _accuracy(base: Row, new: Row, points: float) -> Finding:
     if (change := accuracy_change(new.side, base.side)) is None:
-        return UNDECIDED, f"{new.label} or {base.label} has no test accuracy. Run both with --evaluate end."
+        return Finding(UNDECIDED, f"{new.label} or {base.label} has no test accuracy. Run both with --evaluate end.")
     if any(new.side.settings[name] != base.side.settings[name] for name in options_with(Trait.LENGTH)):
-        return UNDECIDED, f"{new.label} trains for another length than {base.label}. Give both the same."
+        return Finding(UNDECIDED, f"{new.label} trains for another length than {base.label}. Give both the same.")
     learned = [{run.options.seed: run.step_losses for run in row.side.timed} for row in (new, base)]
     if learned[0] == learned[1] and all(learned[0].values()) and new.side.accuracies == base.side.accuracies:
-        return PASSED, f"{new.label} has every loss and the accuracy of {base.label}, so it learns exactly the same."
+        return Finding(
+            PASSED, f"{new.label} has every loss and the accuracy of {base.label}, so it learns exactly the same."
+        )
     change, worse = change.times(100), f"over {points:g} points less accurate"
     stated = f"The accuracy of {new.label} differs by {change.format('+.2f')} points from that of {base.label}"
     if change.excludes(-points):
-        return (REGRESSED, f"{stated}: {worse}.") if change.value < -points else (PASSED, f"{stated}: not {worse}.")
+        return _decided(stated, worse, change.value < -points)
     remedy = (
         "Add repeats with other seeds."
         if change.low is not None
         else "That has no interval; it takes seeds whose scores vary."
     )
-    return UNDECIDED, f"{stated}: cannot tell whether it is {worse}. {remedy}"
+    return Finding(UNDECIDED, f"{stated}: cannot tell whether it is {worse}. {remedy}", change.value < -points)
 
 
 _ELSE = ", and 4 if that cannot be told."

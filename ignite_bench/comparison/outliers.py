@@ -31,12 +31,19 @@ def judge(members: Sequence[Sequence[float]], tolerance: float = TOLERANCE) -> J
     logs = [np.log(values) for values in members]
     means, count = np.array([own.mean() for own in logs]), len(members)
     level = 1 - FALSE_ALARMS / count
+    middle = int(np.argsort(means)[count // 2])
     if count >= FEWEST_FOR_A_SPREAD:
         centre, spread = float(np.median(means)), _spread(means)
         margin = spread * math.sqrt(1 + 1.5 / count) * student_factor(EFFICIENCY * (count - 1), level)
         are_clear, smallest = list(abs(means - centre) > margin), max(1 - math.exp(-margin), tolerance)
+        for number, own in enumerate(logs):  # a few outliers can widen the spread, but cannot hide from their repeats
+            if not are_clear[number] and len(own) > 1 and abs(math.expm1(means[number] - centre)) > tolerance:
+                gap = difference(list(own), list(logs[middle]), level)
+                ends = (math.log1p(-tolerance), math.log1p(tolerance))
+                are_clear[number] = (
+                    gap.low is not None and gap.high is not None and (gap.high < ends[0] or gap.low > ends[1])
+                )
     else:  # the noise comes from repeats, and the reference is the faster of the two in the middle
-        middle = int(np.argsort(means)[count // 2])
         centre, spread, smallest = float(means[middle]), None, None
         are_clear = [bool(difference(list(own), list(logs[middle]), level).excludes(0)) for own in logs]
     gaps = [math.expm1(mean - centre) for mean in means]

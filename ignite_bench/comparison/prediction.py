@@ -1,5 +1,6 @@
 """`predict`: from measured results to what more ranks would give."""
 
+import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
@@ -9,26 +10,39 @@ from typing import Any
 
 from ignite_bench.common import units
 from ignite_bench.common.errors import ConfigError
-from ignite_bench.comparison.fairness import doubts_about_rate
+from ignite_bench.comparison.fairness import IMPLAUSIBLE_EFFICIENCY, doubts_about_rate
 from ignite_bench.comparison.page import Block, Page, Point, table_of
 from ignite_bench.comparison.sides import group, machine_of, repeat_command, settings_of
-from ignite_bench.comparison.step_model import CONDITIONS, Bucket, StepModel, buckets_of, expected_largest
+from ignite_bench.comparison.step_model import (
+    BUS_BYTES_PER_SECOND,
+    CONDITIONS,
+    Bucket,
+    StepModel,
+    buckets_of,
+    expected_largest,
+)
 from ignite_bench.options.config import OPTIONS, options_with
 from ignite_bench.options.kinds import Integer, Number, Text
 from ignite_bench.options.option import Option, Trait, find_option, parse_option
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.labels import caveats_of, hardware_words, unit_of
-from ignite_bench.results.records import Record
+from ignite_bench.results.records import Gradients, Record
 from ignite_bench.results.result import RunResult
 
 DEFAULT_LINK_GBPS = 100
 DEFAULT_RANKS = tuple(2**power for power in range(11))
+CROWDED = ("too_many_threads", "too_many_ranks", "ranks_share_a_gpu")  # the codes of notices
 GOOD_EFFICIENCY = 0.9
 CPU_COPY_BYTES_PER_SECOND = 1e9  # gloo's copies and sums run on the cores that train
 PREDICT_OPTIONS = {
     "ranks": Option(Text("N,..."), "The numbers of ranks. Default: the powers of 2 up to 1,024."),
     "link_gbps": Option(
-        Number(zero_allowed=False, below=1e6), f"A node's links together. Default: {DEFAULT_LINK_GBPS}."
+        Number(zero_allowed=False, below=1e6),
+        f"A node's links together. Default: as a result on several nodes shows, else {DEFAULT_LINK_GBPS}.",
+    ),
+    "bus_bandwidth": Option(
+        Number(zero_allowed=False, below=1e6),
+        "GB/s of all-reduce within a node, as doctor prints it. Default: by the device.",
     ),
     "ranks_per_node": Option(Integer(1, 1024), "Default: as in the results; for one rank, 8 on GPUs and 1 on a CPU."),
     "sync": Option(OPTIONS["sync"].kind, "What ranks exchange. Default: as in the results, or allreduce."),
@@ -44,24 +58,38 @@ def predict_scaling(runs: Sequence[RunResult], options: Mapping[str, Any]) -> Pa
     given = {name: value for name, value in options.items() if value is not None}
     counts = _rank_counts(given.pop("ranks", DEFAULT_RANKS))
     asked = {name: parse_option(name, find_option(name, PREDICT_OPTIONS), value) for name, value in given.items()}
-    runs = _like_runs(runs)
+    given_runs = _like_runs(runs)
+    runs, left_out = _comparable(given_runs)
     sync = asked.get("sync") or _sync_of(runs)
     several = [run for run in runs if run.world_size > 1 and run.options.sync == sync]
     kind = "cpu" if runs[0].options.device == "cpu" else "cuda"
-    per_node = max((run.world_size // len({rank["host"] for rank in run.ranks}) for run in several), default=None)
+    per_node = max((run.world_size // _nodes(run) for run in several), default=None)
     per_node = asked.get("ranks_per_node") or per_node or (8 if kind == "cuda" else 1)
-    forecast = _Forecast(runs, several, kind, sync, per_node, asked.get("link_gbps", DEFAULT_LINK_GBPS))
-    return forecast.page(counts)
+    forecast = _Forecast(
+        runs,
+        next((run.gradients for run in given_runs if run.gradients), None),
+        several,
+        kind,
+        sync,
+        per_node,
+        asked.get("link_gbps"),
+        asked.get("bus_bandwidth"),
+    )
+    page = forecast.page(counts)
+    page.warnings += left_out
+    return page
 
 
 @dataclass
 class _Forecast:
     runs: list[RunResult]
+    gradients: Gradients | None
     several: list[RunResult]  # with several ranks and this sync
     kind: str
     sync: str
     per_node: int
-    link_gbps: float
+    asked_link_gbps: float | None
+    bus_bandwidth: float | None
 
     def __post_init__(self) -> None:
         alone = [run for run in self.runs if run.world_size == 1]
@@ -78,13 +106,25 @@ class _Forecast:
             jitter_seconds=statistics.median(_jitter(run) for run in alone or self.runs),
             ranks_per_node=self.per_node,
             copy_seconds=sent / CPU_COPY_BYTES_PER_SECOND if self.kind == "cpu" else 0,
+            has_trees=self.kind == "cuda",
         )
-        self.likely, self.harsh, self.gentle = CONDITIONS[self.kind]
-        if self.several:
-            self._calibrate(max(self.several, key=lambda run: run.world_size))
+        usual = [each.inner_bytes_per_second for each in CONDITIONS[self.kind]]
+        rates = (
+            [self.bus_bandwidth * 1e9] * 3
+            if self.bus_bandwidth
+            else BUS_BYTES_PER_SECOND.get(hardware_words(first.environment), usual)
+        )
+        self.likely, self.harsh, self.gentle = (
+            each._replace(inner_bytes_per_second=rate) for each, rate in zip(CONDITIONS[self.kind], rates, strict=True)
+        )
+        self.on_one_node = [run for run in self.several if _nodes(run) == 1]
+        if self.on_one_node:
+            self._calibrate_waiting(self.on_one_node[-1])
+        self.shown_link_gbps = next((self._link_of(run) for run in reversed(self.several) if _nodes(run) > 1), None)
+        self.link_gbps = self.asked_link_gbps or self.shown_link_gbps or DEFAULT_LINK_GBPS
 
     def _buckets(self) -> list[Bucket]:
-        if not (gradients := next((run.gradients for run in self.runs if run.gradients), None)):
+        if not (gradients := self.gradients):
             command = re.sub(r" --cuda_graph=\w+", "", repeat_command(self.runs[0]) or "")
             raise ConfigError(
                 f"predict needs to know when each gradient is ready. Add the result of:\n  {command} --diagnose"
@@ -99,18 +139,21 @@ class _Forecast:
             )
         return [Bucket(statistics.fmean(sent), gradients["ready"][-1])]  # neither overlaps the backward pass
 
-    def _calibrate(self, largest: RunResult) -> None:
-        """Whatever the links do not explain of the largest run is taken as waiting, which grows with the ranks."""
-        ranks = largest.world_size
-        own_nodes = replace(
-            self.model, jitter_seconds=0, ranks_per_node=ranks // len({r["host"] for r in largest.ranks})
-        )
-        seconds = ranks * self.units_per_step / self.measured[ranks]
-        unexplained = seconds - own_nodes.seconds(ranks, self.link_gbps, self.likely)
+    def _calibrate_waiting(self, run: RunResult) -> None:
+        """What the exchange within a node does not explain is taken as waiting, which grows with the ranks."""
+        ranks = run.world_size
+        explained = replace(self.model, jitter_seconds=0, ranks_per_node=ranks).seconds(ranks, math.inf, self.likely)
+        unexplained = ranks * self.units_per_step / self.measured[ranks] - explained
         copying = max(0.0, self.model.copy_seconds + min(unexplained, 0))
         self.model = replace(
             self.model, jitter_seconds=max(unexplained, 0) / expected_largest(ranks), copy_seconds=copying
         )
+
+    def _link_of(self, run: RunResult) -> float | None:
+        """The link that explains a run on several nodes. None if the run is too fast to tell."""
+        ranks = run.world_size
+        efficiency = self.measured[ranks] * self.model.alone_seconds / (ranks * self.units_per_step)
+        return replace(self.model, ranks_per_node=ranks // _nodes(run)).link_for(efficiency, ranks, self.likely)
 
     def record(self, ranks: int) -> Record:
         rates = [
@@ -132,8 +175,9 @@ class _Forecast:
         }
 
     def _has_this_shape(self, ranks: int) -> bool:
-        nodes = {len({rank["host"] for rank in run.ranks}) for run in self.several if run.world_size == ranks}
-        return nodes == {-(-ranks // self.per_node)}
+        """Between nodes, a result does not stand for another link than its own."""
+        nodes = {_nodes(run) for run in self.several if run.world_size == ranks}
+        return nodes == {-(-ranks // self.per_node)} and (nodes == {1} or self.asked_link_gbps is None)
 
     def page(self, counts: Sequence[int]) -> Page:
         records, first = list(map(self.record, counts)), self.runs[0]
@@ -149,8 +193,17 @@ class _Forecast:
             blocks=[Block("", table, self._assumptions(), points, AXES)],
             records=records,
             method=METHOD,
-            warnings=[f"In the results given: {text}" for text in dict.fromkeys(doubts)],
+            warnings=[f"In the results given: {text}" for text in dict.fromkeys(doubts)] + self._beyond_ideal(),
         )
+
+    def _beyond_ideal(self) -> list[str]:
+        ideal = self.units_per_step / self.model.alone_seconds
+        return [
+            f"The result on {ranks} ranks has {rate / (ranks * ideal):.0%} of the ideal rate, so something held "
+            "back the one on a single rank, and every prediction is too low. Measure that one again."
+            for ranks, rate in self.measured.items()
+            if rate > IMPLAUSIBLE_EFFICIENCY * ranks * ideal
+        ]
 
     def _sentences(self, last: Record) -> list[str]:
         rate, ranks = units.rate(last["samples_per_second"], self.unit), units.count(last["ranks"], "rank")
@@ -168,20 +221,26 @@ class _Forecast:
         model, likely = self.model, self.likely
         sent = units.memory(sum(bucket.size_bytes for bucket in model.buckets))
         waiting = (
-            "the run with the most ranks"
-            if self.several
-            else "the spread of one rank's steps. A result on several ranks would show it better"
+            "the largest run on one node"
+            if self.on_one_node
+            else "the spread of one rank's steps. A result on several ranks of one node would show it better"
         )
         inner = (
             f", and {likely.inner_bytes_per_second / 1e9:g} GB/s between a node's ranks" if self.per_node > 1 else ""
         )
+        shown = (
+            [f"The result on several nodes fits links of {_gbps(self.shown_link_gbps)} Gb/s."]
+            if self.shown_link_gbps
+            else []
+        )
         return [
+            *shown,
             f"Measured: a step takes {units.duration(model.alone_seconds)} on one rank, and {self.sync} sends "
             f"{sent} in {units.count(len(model.buckets), 'bucket')}. "
             f"The wait for the slowest rank is estimated from {waiting}.",
-            f"Assumed: {units.count(self.per_node, 'rank')} a node, {likely.link_share:.0%} of {self.link_gbps:g} Gb/s "
-            f"between nodes{inner}; switches and storage that keep up; and for every rank the same batch, cores and "
-            "device as measured.",
+            f"Assumed: {units.count(self.per_node, 'rank')} a node, {likely.link_share:.0%} of "
+            f"{self.link_gbps:.4g} Gb/s between nodes{inner}; switches and storage that keep up; and for every rank "
+            "the same batch, cores and device as measured. --link_gbps and --bus_bandwidth give other rates.",
         ]
 
 
@@ -230,11 +289,39 @@ def _like_runs(runs: Sequence[RunResult]) -> list[RunResult]:
     if any(run.options.own_engine or run.options.inference for run in done):
         raise ConfigError("predict needs a training run of ours with --diagnose. For your own model, use --workload.")
     first = settings_of(done[0]) | {"hardware": machine_of(done[0])["hardware"]}
+    deciding = [name for name in options_with(Trait.WORK | Trait.SPEED_UP) if name != "cuda_graph"]
     for run in done:
         own = settings_of(run) | {"hardware": machine_of(run)["hardware"]}
-        if names := [name for name in (*options_with(Trait.WORK), "precision", "hardware") if own[name] != first[name]]:
+        if names := [
+            name for name in (*deciding, "stock", "optimizer", "precision", "hardware") if own[name] != first[name]
+        ]:
             raise ConfigError(f"The results differ in {', '.join(names)}. Give runs that differ only in their ranks.")
     return done
+
+
+def _comparable(runs: list[RunResult]) -> tuple[list[RunResult], list[str]]:
+    """Those whose ranks worked under like conditions, and why the others' speeds are left out."""
+    model = next((run for run in runs if run.options.cuda_graph), runs[0])
+    kept, causes = [], []
+    for run in runs:
+        is_crowded = any(each["code"] in CROWDED for each in run.notices or [])
+        ranks = units.count(run.world_size, "rank")
+        if bool(run.options.cuda_graph) != bool(model.options.cuda_graph):
+            causes.append(f"The speed of the result on {ranks} is left out, as it has no CUDA graph and others have.")
+        elif run is not model and (
+            is_crowded or (run.options.device == "cpu" and run.options.threads != model.options.threads)
+        ):
+            causes.append(
+                f"The result on {ranks} is left out, as its ranks had other cores or shared a device. Give all "
+                "the same --threads."
+            )
+        else:
+            kept.append(run)
+    return kept, list(dict.fromkeys(causes))
+
+
+def _nodes(run: RunResult) -> int:
+    return len({rank["host"] for rank in run.ranks}) or 1
 
 
 def _sync_of(runs: Sequence[RunResult]) -> str:

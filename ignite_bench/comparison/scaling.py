@@ -24,6 +24,8 @@ class Scaling:
 def find_scaling(sides: Sequence[Side]) -> dict[Side, Scaling]:
     families: dict[object, list[Side]] = {}
     timed = [side for side in sides if side.speeds and side.options.global_batch_size]
+    if len(set(map(ranks, timed))) < 2:
+        return {}
     for side, kind in product(timed, BATCHES):
         families.setdefault(_family(side, kind), []).append(side)
     found: dict[Side, Scaling] = {}

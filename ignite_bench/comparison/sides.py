@@ -1,8 +1,10 @@
 """A side of a comparison: the repeats of one setting on one kind of machine. Also the ratio of two sides' speeds."""
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from statistics import fmean, geometric_mean
 from typing import Any
@@ -22,6 +24,8 @@ from ignite_bench.results.result import RunResult
 INCIDENTAL = {"platform", "CUDA_VISIBLE_DEVICES"}  # facts of the machine in which repeats may differ
 NOTHING_NEW = ".nothing-new"  # a file in the folder of a sweep whose last command measured nothing
 WHOLE_SAMPLES = {"images", "samples"}  # units that compare with each other
+SAME_SAMPLE_SIZE = 0.02
+SESSION_BREAK_SECONDS = 3600
 CUT_SHORT = ("interrupted", "running")
 _BEFORE_THEY_EXISTED = dict.fromkeys(options_with(Trait.FORMERLY_OFF), False)
 
@@ -58,6 +62,16 @@ class Side:
     def options(self) -> StoredOptions:
         return self.typical.options
 
+    @cached_property
+    def units_per_sample(self) -> float | None:
+        """Where no option gives a sample's size. A workload's fingerprint does not cover it."""
+        if self.options.image_size or not (
+            self.options.global_batch_size and self.timed and all(sum(run.step_seconds) for run in self.timed)
+        ):
+            return None
+        samples = sum(len(run.step_seconds) for run in self.timed) * self.options.global_batch_size
+        return sum(epoch["samples"] for run in self.timed for epoch in run.epochs) / samples
+
     @property
     def unit(self) -> str:
         return unit_of(self.typical)
@@ -74,6 +88,11 @@ class Side:
     @cached_property
     def machine(self) -> Record:
         return machine_of(self.typical)
+
+    @cached_property
+    def identity(self) -> Hashable:
+        """Equal for sides that only their hosts or their source keep apart."""
+        return tuple(frozenset(facts.items()) for facts in (self.settings, self.machine, self.tags))
 
     @cached_property
     def caveats(self) -> list[str]:
@@ -104,7 +123,7 @@ class Side:
 
     @property
     def is_stale(self) -> bool:
-        return any(run.sweep and run.path and (run.path.parent / NOTHING_NEW).exists() for run in self.runs)
+        return any(map(is_stale, self.runs))
 
     def noticed(self, code: str) -> list[Record]:
         """The figures of each such notice in the runs that count."""
@@ -125,9 +144,9 @@ class Side:
         counts = Counter(run.status for run in self.runs if run.status != "completed")
         return [status if n == len(self.runs) else f"{n} {status}" for status, n in counts.items()]
 
-    def has_options_of(self, other: "Side") -> bool:
+    def has_options_of(self, other: "Side", ignored: Collection[str] = ()) -> bool:
         """As far as both tell, since a result of an earlier release stores fewer."""
-        untold = (self.typical.config.keys() ^ other.typical.config.keys()) | {"model_fingerprint"}
+        untold = (self.typical.config.keys() ^ other.typical.config.keys()) | {"model_fingerprint", *ignored}
         if None in (self.typical.parameters, other.typical.parameters):
             untold.add("parameters")
         return all(other.settings.get(name) == value for name, value in self.settings.items() if name not in untold)
@@ -160,6 +179,29 @@ class Side:
             if (accuracy := run.metrics.get("test", {}).get("accuracy")) is not None:
                 by_seed.setdefault(run.options.seed, []).append(accuracy)
         return {seed: fmean(values) for seed, values in by_seed.items()}
+
+
+def is_stale(run: RunResult) -> bool:
+    return bool(run.sweep and run.path and (run.path.parent / NOTHING_NEW).exists())
+
+
+def started(run: RunResult) -> float:
+    """In seconds since 1970; 0 if the file does not tell."""
+    try:
+        return datetime.fromisoformat(run.started_at.replace("Z", "+00:00")).timestamp()
+    except (ValueError, OverflowError, OSError):
+        return 0.0
+
+
+def latest_session(runs: Sequence[RunResult]) -> list[RunResult]:
+    """The last run, and those that lead up to it with no long break."""
+    ordered = sorted(runs, key=started)
+    breaks = (
+        n
+        for n in range(len(ordered) - 1, 0, -1)
+        if started(ordered[n]) - started(ordered[n - 1]) > SESSION_BREAK_SECONDS
+    )
+    return ordered[next(breaks, 0) :]
 
 
 def settings_of(run: RunResult) -> Record:
@@ -242,10 +284,10 @@ def _by_host(runs: list[RunResult]) -> Iterable[list[RunResult]]:
         if (host := host_of(run)) and run.status == "completed" and (speed := run.summary.get("samples_per_second")):
             speeds.setdefault(host, []).append(speed)
     standings = judge(list(speeds.values())).standings if len(speeds) > 1 else []
-    apart = [host for host, standing in zip(speeds, standings, strict=False) if standing in ("slow", "fast")]
-    groups: dict[str | None, list[RunResult]] = {host: [] for host in (None, *apart)}
-    for run in runs:
-        groups[host_of(run) if host_of(run) in groups else None].append(run)
+    apart = {host for host, standing in zip(speeds, standings, strict=False) if standing in ("slow", "fast")}
+    groups: dict[str | None, list[RunResult]] = {}
+    for run in runs:  # in the order in which they were given, as the first side is the baseline
+        groups.setdefault(host_of(run) if host_of(run) in apart else None, []).append(run)
     return groups.values()
 
 
@@ -268,18 +310,38 @@ def speed_ratio(side: Side, other: Side) -> Ratio:
     level = SEQUENTIAL_LEVEL if any(sweep.get("sequential") for sweep in sweeps) else LEVEL
     if found := pairs(side, other):
         return Ratio([speed for speed, _ in found], [speed for _, speed in found], True, level)
-    return Ratio(side.speeds, other.speeds, False, level)
+    own, others = _comparable_speeds(side, other)
+    return Ratio(own, others, False, level)
 
 
 def pairs(side: Side, other: Side) -> list[tuple[float, float]]:
     """The speeds of the runs that took turns with each other. Empty unless those are most, and give an interval."""
-    own, others = _by_turns(side), _by_turns(other)
+    own, others = (_by_turns(*each) for each in zip((side, other), _comparable_speeds(side, other), strict=True))
     found = [(speed, others[identity]) for identity, speed in own.items() if identity in others]
     fewest = min(len(side.timed), len(other.timed))
     return found if len(found) >= max(min(2, fewest), fewest / 2) else []
 
 
-def _by_turns(side: Side) -> dict[str, float]:
+def pads_otherwise(side: Side, other: Side) -> bool:
+    """Whether the same samples count as more units at one batch size, as where a batch pads to its longest."""
+    if side.options.batch_size == other.options.batch_size or not (side.units_per_sample and other.units_per_sample):
+        return False
+    is_same_data = all(side.settings[name] == other.settings[name] for name in ("model", "args", "data"))
+    return is_same_data and abs(math.log(side.units_per_sample / other.units_per_sample)) > SAME_SAMPLE_SIZE
+
+
+def _comparable_speeds(side: Side, other: Side) -> list[list[float]]:
+    if pads_otherwise(side, other):
+        return [list(map(rows_per_second, each.timed)) for each in (side, other)]
+    return [side.speeds, other.speeds]
+
+
+def rows_per_second(run: RunResult) -> float:
+    """The Dataset's samples, whatever the run's unit."""
+    return len(run.step_seconds) * run.options.global_batch_size / sum(run.step_seconds)
+
+
+def _by_turns(side: Side, speeds: list[float]) -> dict[str, float]:
     """A resumed run took turns for only a part of its time."""
-    runs = zip(side.timed, side.speeds, strict=True)
+    runs = zip(side.timed, speeds, strict=True)
     return {run.turns["id"]: speed for run, speed in runs if run.turns and not run.restarts}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -23,8 +24,16 @@ class _Pool(NamedTuple):
 def gather(sources: Sequence[Source]) -> list[Side]:
     """Single results are pooled into repeats. A folder or list stays apart, as does each of exactly two arguments.
 
+    So do the files of each of exactly two folders.
+
     That lets the same setting be compared before and after a change that results cannot show.
     """
+    if halves := _two_folders(sources):
+        return [
+            side
+            for number, (folder, files) in enumerate(halves.items())
+            for side in _sides_of(_Pool(_results_in(files), folder, number, True))
+        ]
     pools: dict[int | None, _Pool] = {}
     for number, source in enumerate(sources):
         is_pooled = len(sources) != 2 and _is_single(source)
@@ -33,11 +42,23 @@ def gather(sources: Sequence[Source]) -> list[Side]:
         pools.setdefault(None if is_pooled else number, new).runs.extend(_results_in(source))
     if not pools or not all(pool.runs for pool in pools.values()):
         raise ConfigError("There is nothing to compare. Give result files, or folders that hold them.")
-    if any(run.examination for pool in pools.values() for run in pool.runs):
+    return [side for pool in pools.values() for side in _sides_of(pool)]
+
+
+def _two_folders(sources: Sequence[Source]) -> dict[str, list[Source]]:
+    """The files by their folders, if a shell has made them from base/*.json new/*.json."""
+    if len(sources) < 3 or not all(_is_path(source) and _is_single(source) for source in sources):
+        return {}
+    parts = [(str(folder), list(files)) for folder, files in groupby(sources, lambda each: Path(str(each)).parent)]
+    return dict(parts) if len(parts) == 2 else {}
+
+
+def _sides_of(pool: _Pool) -> list[Side]:
+    if any(run.examination for run in pool.runs):
         raise ConfigError(
             "What doctor has stored is compared across machines or over time. Add --by host or --by date."
         )
-    return [side for p in pools.values() for side in group(_each_once(p.runs), p.source, p.argument, p.is_folder)]
+    return group(_each_once(pool.runs), pool.source, pool.argument, pool.is_folder)
 
 
 def all_results(sources: Sequence[Source]) -> list[RunResult]:

@@ -39,6 +39,10 @@ CONDITIONS = {
 }
 
 
+# The bus bandwidth of all-reduce within a node, in that order, from NVIDIA/nccl-tests#212. The H200 has the same links.
+BUS_BYTES_PER_SECOND = dict.fromkeys(("NVIDIA H100 80GB HBM3", "NVIDIA H200"), (420e9, 370e9, 480e9))
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepModel:
     alone_seconds: float
@@ -46,6 +50,7 @@ class StepModel:
     jitter_seconds: float  # the standard deviation of one rank's step
     ranks_per_node: int
     copy_seconds: float = 0.0  # that the device itself spends on the exchange, which nothing hides
+    has_trees: bool = False  # NCCL has; between two nodes, one sends the gradients once in each direction
 
     def seconds(self, ranks: int, link_gbps: float, conditions: Conditions) -> float:
         if ranks == 1:
@@ -55,14 +60,16 @@ class StepModel:
 
     def exposed_seconds(self, ranks: int, link_gbps: float, conditions: Conditions) -> float:
         """The communication that is left when the backward pass ends. Buckets are sent one after the other."""
-        rate = conditions.inner_bytes_per_second if self.ranks_per_node > 1 else math.inf
-        if ranks > self.ranks_per_node:  # a ring is as fast as its slowest link
-            rate = min(rate, conditions.link_share * link_gbps * 1e9 / 8)
+        around_a_ring, nodes = 2 * (ranks - 1) / ranks, math.ceil(ranks / self.ranks_per_node)
+        per_byte = around_a_ring / conditions.inner_bytes_per_second if self.ranks_per_node > 1 else 0.0
+        if nodes > 1:  # the slowest link decides
+            crossings = 1 if nodes == 2 and self.has_trees else around_a_ring
+            per_byte = max(per_byte, crossings / (conditions.link_share * link_gbps * 1e9 / 8))
         latency = 2 * math.log2(ranks) * conditions.hop_seconds
         backward_ends, sent = self.buckets[-1].ready * self.alone_seconds, 0.0
         for bucket in self.buckets:
             ready = bucket.ready * self.alone_seconds if conditions.overlaps else backward_ends
-            sent = max(sent, ready) + latency + 2 * (ranks - 1) / ranks * bucket.size_bytes / rate
+            sent = max(sent, ready) + latency + bucket.size_bytes * per_byte
         return sent - backward_ends
 
     def link_for(self, efficiency: float, ranks: int, conditions: Conditions) -> float | None:

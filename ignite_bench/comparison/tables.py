@@ -31,13 +31,13 @@ def rate_title(rows: Sequence[Row]) -> str:
 
 
 def figures_table(rows: Sequence[Row]) -> Table:
-    shared = shared_caveats(rows)
+    shared, rate = shared_caveats(rows), rate_title(rows)
     columns: dict[str, Callable[[Row], object]] = {
         "#": lambda row: row.number,
         "setting": lambda row: row.label,
         "runs": lambda row: str(len(row.side.timed)),
         "epoch time": lambda row: row.epoch_seconds and units.duration(row.epoch_seconds),
-        rate_title(rows): lambda row: row.speed and units.bare_rate(row.speed.value),
+        rate: lambda row: row.speed and units.bare_rate(row.speed.value),
         "speed-up (95%)": lambda row: _speed_up(row) if len(rows) > 1 else None,
         "latency p50": lambda row: (seconds := row.side.latency("p50")) and units.duration(seconds),
         "latency p99": lambda row: (seconds := row.side.latency("p99")) and units.duration(seconds),
@@ -48,7 +48,7 @@ def figures_table(rows: Sequence[Row]) -> Table:
         "time to accuracy": _time_to_accuracy,
         "cost per million": lambda row: (cost := row.side.cost("cost_per_million_samples")) and units.money(cost),
         "cost to accuracy": lambda row: (cost := row.side.cost("cost_to_accuracy")) and units.money(cost),
-        "notes": lambda row: _notes(row, shared, names_unit=rate_title(rows) == MIXED_RATES),
+        "notes": lambda row: _notes(row, shared, names_unit=rate == MIXED_RATES),
     }
     cells = {name: [printable(cell(row) or "") for row in rows] for name, cell in columns.items()}
     filled = {name: column for name, column in cells.items() if any(column)}

@@ -21,7 +21,7 @@ MOST_SENTENCES = 3
 def fastest(rows: Sequence[Row]) -> Row | None:
     """An emulated precision's speed means nothing, and a setting that has failed is no advice."""
     candidates = [row for row in rows if row.side.is_dependable and not row.side.is_emulated]
-    return max(candidates, key=lambda row: row.speed.value if row.speed else 0, default=None)
+    return max(candidates, key=lambda row: row.speed_up.value if row.speed_up else 1, default=None)
 
 
 def winner(rows: Sequence[Row]) -> Row | None:
@@ -38,8 +38,10 @@ def _rival(best: Row, rows: Sequence[Row]) -> Row | None:
 
 def unfinished_aside(best: Row, rows: Sequence[Row]) -> str:
     """Words for where a row that was passed over shows a higher speed."""
-    speeds = [row.speed.value for row in rows if row.speed and not row.side.is_emulated]
-    return " that reliably completed" if best.speed and best.speed.value < max(speeds) else ""
+    gains = {
+        row.number: row.speed_up.value if row.speed_up else 1 for row in rows if row.speed and not row.side.is_emulated
+    }
+    return " that reliably completed" if gains[best.number] < max(gains.values()) else ""
 
 
 def verdict(rows: Sequence[Row]) -> list[str]:
@@ -84,10 +86,19 @@ def _against(row: Row, other: Row) -> str:
 def _what_would_tell(found: Ratio) -> str:
     if found.estimate.low is None:
         return "A side has one run, so there is no interval; 2 more repeats would give a useful one."
-    distance = abs(math.log(found.estimate.value))
-    if repeats := found.repeats_for(max(distance, math.log(1 + SAME_WITHIN) - distance)):
-        return f"About {units.count(repeats - found.repeats, 'more repeat')} would tell."
-    return f"Even {MOST_REPEATS:,} repeats would not tell. Run longer, or on a quieter machine."
+    return how_to_narrow(found, math.log1p(SAME_WITHIN) / 2)  # which gives a verdict, wherever the truth lies
+
+
+def how_to_narrow(found: Ratio, margin: float, can_take_turns: bool = True) -> str:
+    """Advice that follows from the noise alone. `margin` is of the logarithm."""
+    reach = f"narrow the interval to {math.expm1(margin):.1%} either way"
+    if repeats := found.repeats_for(margin):
+        advice = f"About {repeats:,} repeats a side would {reach}."
+    else:
+        advice = f"At this noise, it takes over {MOST_REPEATS:,} repeats to {reach}."
+    if can_take_turns and not found.is_paired:
+        return f"{advice} Racing the sides in turns, in one sweep, cancels the machine's drift and needs far fewer."
+    return advice if repeats else f"{advice} Run longer, or on a quieter machine."
 
 
 def caveats(*rows: Row) -> str:

@@ -1,12 +1,12 @@
 """The one way to run a setting among many: in a fresh process, in rounds. Importing it does not import torch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ignite_bench.common.errors import Interrupted, RunError
 from ignite_bench.options.config import RunConfig
-from ignite_bench.results.records import Record, SweepPlace
+from ignite_bench.results.records import Notice, Record, SweepPlace
 from ignite_bench.results.result import RunResult
 
 if TYPE_CHECKING:
@@ -29,18 +29,20 @@ class Trial:
     sweep: SweepPlace | None = None
     interpreter: "Interpreter | None" = None
     keep: Callable[[RunResult], object] = lambda result: None  # gets what was measured, also before an error is raised
+    notices: Sequence[Notice] = ()  # for its result
 
 
 def run_trial(trial: Trial, **control: Any) -> RunResult:
     """A run that fails is a result too. It raises if it is interrupted or its file cannot be written.
 
-    `control` has the fields of launch.control.Control.
+    `control` has the fields of launch.placement.Control.
     """
     from ignite_bench.launch.placement import ONE_CHILD, Control, place
     from ignite_bench.launch.run import launch_run
 
     config, placement = place(replace(trial.config, quiet=True))
     given = trial.config.given_options() if trial.given_options is None else trial.given_options
+    control["fields"] = control.get("fields", {}) | {"notices": list(trial.notices)}
     placement = replace(placement or ONE_CHILD, control=Control(interpreter=trial.interpreter, **control))
     outcome = launch_run(config, placement, given, trial.sweep)
     if outcome.result:

@@ -102,7 +102,7 @@ def take_turns(
             is_short_of_memory.set()
         return stop.is_set() or is_short_of_memory.is_set()
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(trials)) as supervisors:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(trials) + 1) as supervisors:
         sides = [_Side(Path(folder, str(number))) for number in range(len(trials))]
         try:
             for side, trial in zip(sides, trials, strict=True):
@@ -116,18 +116,26 @@ def take_turns(
                     should_stop=should_stop,
                     fields={"turns": record},
                 )
-            waiting = [side for side in sides if side.pauses()]
-            while waiting:
-                # A tie goes to the one that ran last, which gives the order ABBA.
-                waiting.remove(side := min(waiting, key=lambda side: side.progress))
-                side.wake()
-                if side.pauses():
-                    waiting.insert(0, side)
+            # A Ctrl-C that just misses a blocking call is heard only once that returns, so this thread makes none.
+            alternation = supervisors.submit(_alternate, sides, stop)
+            while not wait([alternation], timeout=0.5).done:
+                pass
+            alternation.result()
         finally:
             stop.set()
     if is_short_of_memory.is_set() and any(side.result.exception() for side in sides):
         raise DoNotFit
     return [side.result.result() for side in sides]
+
+
+def _alternate(sides: Sequence[_Side], stop: threading.Event) -> None:
+    waiting = [side for side in sides if side.pauses()]
+    while waiting and not stop.is_set():
+        # A tie goes to the one that ran last, which gives the order ABBA.
+        waiting.remove(side := min(waiting, key=lambda side: side.progress))
+        side.wake()
+        if side.pauses():
+            waiting.insert(0, side)
 
 
 def run_group(

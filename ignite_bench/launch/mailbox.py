@@ -1,6 +1,8 @@
 """A file with no name, through which a rank gets its order and answers. What it has posted outlives it."""
 
+import os
 import pickle
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -8,6 +10,8 @@ from typing import IO, Any
 
 from ignite_bench.common.files import scratch_file
 from ignite_bench.results.builder import Change
+
+TOUCHED = 1  # as the time of access, which tells it from a write
 
 
 class Mailbox:
@@ -19,6 +23,14 @@ class Mailbox:
     def post(self, message: object) -> None:
         pickle.dump(message, self._file)
         self._file.flush()
+
+    def touch(self) -> None:
+        """The rank's watchdog does so all the time, which shows that Python still runs there."""
+        os.utime(self.fileno(), (TOUCHED, time.time()))
+
+    def last_touched(self) -> float | None:
+        status = os.fstat(self.fileno())
+        return status.st_mtime if status.st_atime == TOUCHED else None
 
     def fileno(self) -> int:
         return self._file.fileno()

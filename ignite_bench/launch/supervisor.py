@@ -29,11 +29,11 @@ from ignite_bench.launch.placement import Placement
 from ignite_bench.launch.rendezvous import POLL_SECONDS, Rendezvous
 from ignite_bench.machine.telemetry import SUPERVISORS_GPUS, gpus_held_here
 from ignite_bench.options.config import RunConfig
+from ignite_bench.options.declarations import DEFAULT_TIMEOUT
 
 T = TypeVar("T")
 
 FEWEST_FREE_FILES = 16
-DEFAULT_TIMEOUT = 600
 # How long ranks that were only waiting have to say so, before the silent ones are blamed.
 GRACE_SECONDS = 3
 STANDARD_ERROR = 2
@@ -55,6 +55,8 @@ class RankProcess:
         self.rank, self._given_total = rank, config.global_batch_size
         self._first_possible_abort = time.monotonic() + (config.timeout or 0) if config.backend == "nccl" else math.inf
         self.outcome: Any = None
+        self._silence_allowed = (config.timeout or DEFAULT_TIMEOUT) + 4 * GRACE_SECONDS
+        self._touched, self._silent_seconds = mailbox.last_touched(), 0.0
         self._memory_kills_before = memory_kills()
         self._mailbox, descriptor = mailbox, mailbox.fileno()
         line = [sys.executable, "-c", BOOTSTRAP.format(":"), str(descriptor), *map(str, sys.path)]
@@ -71,8 +73,10 @@ class RankProcess:
         self.process_id = self._process.pid
 
     def has_just_ended(self) -> bool:
-        if self.outcome is not None or (exit_code := self._process.poll()) is None:
+        if self.outcome is not None:
             return False
+        if (exit_code := self._process.poll()) is None:
+            return self._end_if_silent()
         self._kill_group()
         self.outcome = self._mailbox.outcome()
         if self.outcome is None:
@@ -89,6 +93,23 @@ class RankProcess:
         self.kill()
         with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver does not even die
             self._process.communicate(timeout=GRACE_SECONDS)
+
+    def _end_if_silent(self) -> bool:
+        """Code that holds the interpreter's lock keeps out the rank's own watchdog. Call it once for each poll."""
+        touched, self._touched = self._touched, self._mailbox.last_touched()
+        is_silent = touched is not None and touched == self._touched
+        if not is_silent or psutil.Process(self.process_id).status() == psutil.STATUS_STOPPED:
+            self._silent_seconds = 0.0
+            return False
+        self._silent_seconds += POLL_SECONDS
+        if self._silent_seconds < self._silence_allowed:
+            return False
+        self._process.send_signal(signal.SIGUSR1)
+        time.sleep(POLL_SECONDS)
+        self._kill_group()
+        message = "The run made no progress, and has printed its stack. If it is only slow, raise --timeout."
+        self.outcome = Failure(rank=self.rank, host=socket.gethostname(), message=message, kind="Hang")
+        return True
 
     def _memory_remedy(self) -> str:
         configs = [change.fields["config"] for change in self._mailbox.changes() if "config" in change.fields]

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,9 @@ import torch
 from ignite_bench.handlers.ranks import from_all_ranks
 
 OWN_GROUPS, HIERARCHIES = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+NOTABLE_CORES = 0.2
 
 
 def cpu_quota() -> float | None:
@@ -82,3 +86,22 @@ def physical(cores: int) -> int:
     """Hyperthreads help a loader, but not matrix products."""
     threads_per_core = max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1))
     return max(1, cores // threads_per_core)
+
+
+class OtherWork:
+    """The load that other processes put on the cores that this one may use. Children count once they have ended."""
+
+    def __init__(self) -> None:
+        self._cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        self._began, self._before = time.monotonic(), self._seconds()
+
+    def mean_cores(self) -> float:
+        return max(0.0, self._seconds() - self._before) / (time.monotonic() - self._began)
+
+    def competes_with(self, threads: int) -> bool:
+        return self.mean_cores() > max(0, len(self._cores) - threads) + NOTABLE_CORES
+
+    def _seconds(self) -> float:
+        times = [each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in self._cores]
+        busy = sum(each.user + each.system + getattr(each, "steal", 0) for each in times)  # niced work gives way
+        return float(busy - sum(os.times()[:4]))

@@ -30,6 +30,7 @@ from ignite_bench.options.recipes import RECIPES
 
 Open = TypeVar("Open", covariant=True)
 
+DEFAULT_TIMEOUT = 600
 WARMUP_STEPS = {"cuda": 10, "cpu": 2}
 DATASET_KINDS = ("cifar10", "cifar100", "folders", "parquet", "webdataset", "arrays", "synthetic")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -111,11 +112,11 @@ class OptimizerOptions(Generic[Open]):
 @dataclass(frozen=True, kw_only=True)
 class PrecisionOptions(Generic[Open]):
     precision: str | Open = option(Choice((*PRECISIONS, "amp")), T.COMMON)
-    """fp32 has TF32 off; amp is amp-fp16 on CUDA and amp-bf16 on a CPU."""
+    """fp32 has TF32 off; amp is amp-fp16 on CUDA and amp-bf16 on a CPU; bf16 is the weights themselves."""
     loss_scale: str | float | None = option(LossScale(), T.FOLLOWS_PRECISION)
     """For fp16. A step that overflows is skipped and counted. Default: dynamic."""
     keep_batchnorm_fp32: bool | None = option(Switch(), T.FOLLOWS_PRECISION)
-    """Leave batch norm in fp32. Default: on for O2, off for O3."""
+    """Leave batch norm in fp32. Default: on for O2, off for O3 and bf16."""
     emulate: bool | Open = option(Switch(), T.FOLLOWS_PRECISION)
     """Round to the half type but multiply in fp32: true accuracy, meaningless speed. Default: on where the device has
     no hardware for that type."""
@@ -176,8 +177,8 @@ class DeviceOptions(Generic[Open]):
     """Let DDP look for parameters without a gradient in every step. Default: only if a trial step shows some."""
     sync_bn: bool = option(Switch(), T.NEEDS_BACKEND | T.NEEDS_GPU | T.NEEDS_TRAINING, default=False)
     """Batch norm over the global batch; CUDA only."""
-    timeout: float | None = option(Number(zero_allowed=False, below=1e6), T.LOCATION | T.NEEDS_BACKEND)
-    """Seconds that a rank waits for the others. Default: 600."""
+    timeout: float | None = option(Number(zero_allowed=False, below=1e6), T.LOCATION)
+    """Seconds without a step after which a run counts as hung, and that a rank waits for the others. Default: 600."""
 
 
 @dataclass(frozen=True, kw_only=True)

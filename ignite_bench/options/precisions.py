@@ -18,6 +18,7 @@ PRECISIONS = {
     "tf32": PrecisionSpec(tf32=True),
     "amp-fp16": PrecisionSpec(half_type="float16", loss_scale="dynamic"),
     "amp-bf16": PrecisionSpec(half_type="bfloat16"),
+    "bf16": PrecisionSpec(half_type="bfloat16", casts_model=True),
     "amp-o2": PrecisionSpec(half_type="float16", loss_scale="dynamic", casts_model=True, master_weights=True),
     "amp-o3": PrecisionSpec(half_type="float16", casts_model=True),
 }
@@ -26,4 +27,5 @@ PRECISIONS |= {
     for level, name in enumerate(("fp32", "amp-fp16", "amp-o2", "amp-o3"))
 }
 
+BY_TYPE_OF_WEIGHTS = {"bfloat16": "bf16", "float16": "amp-o3"}  # for a model that comes in a half type
 AMP_BY_DEVICE_TYPE = {"cuda": "amp-fp16", "cpu": "amp-bf16"}

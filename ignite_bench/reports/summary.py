@@ -127,7 +127,10 @@ def _utilisation_rows(result: RunResult) -> Rows:
     if result.world_size > 1:
         peak += f" on {result.world_size} ranks"
     achieved, most = result.summary["model_flops_per_second"] or 0, result.arithmetic["peak_flops_per_second"]
-    return [("MFU", f"{result.summary['mfu']:.1%}: {units.flops(achieved)} of {units.flops(most)}, the {peak}")]
+    rows = [("MFU", f"{result.summary['mfu']:.1%}: {units.flops(achieved)} of {units.flops(most)}, the {peak}")]
+    if (hfu := result.summary.get("hfu")) is not None and f"{hfu:.1%}" != f"{result.summary['mfu']:.1%}":
+        rows.append(("HFU", f"{hfu:.1%}, from the products that were executed"))
+    return rows
 
 
 def _limit_rows(result: RunResult) -> Rows:

@@ -34,6 +34,8 @@ def find_faults(result: RunResult, counted_steps: int) -> Iterator[Notice]:
         yield notice(
             "stall", seconds=lost, share=lost / seconds, rate=samples / seconds, rate_without=samples / (seconds - lost)
         )
+    if compiling := result.summary.get("compile_seconds"):
+        yield notice("compiled_on_the_clock", seconds=compiling, share=compiling / sum(result.step_seconds))
     if operators := result.arithmetic and result.arithmetic.get("uncounted_operators"):
         yield notice("uncounted_operators", operators=operators)
     if cause := result.arithmetic and result.arithmetic.get("not_counted"):

@@ -69,7 +69,12 @@ def hardware_words(environment: Environment) -> str:
 
 def caveats_of(result: RunResult) -> list[str]:
     synthetic, shortened = result.dataset.get("synthetic"), result.summary.get("shortened")
-    return caveats(synthetic=bool(synthetic), shortened=bool(shortened), emulated=result.emulated)
+    types = [
+        f"products in {each['figures'].get('ran')}"
+        for each in result.notices or []
+        if each["code"] == "other_number_type"
+    ]
+    return caveats(synthetic=bool(synthetic), shortened=bool(shortened), emulated=result.emulated) + types
 
 
 def lacks_its_trace(result: RunResult) -> bool:

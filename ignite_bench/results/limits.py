@@ -56,6 +56,8 @@ def is_counted_in_full(arithmetic: Arithmetic) -> bool:
 def utilisation(arithmetic: Arithmetic | None, samples_per_second: float | None) -> Summary:
     """For the summary; of all ranks together."""
     if not (arithmetic and samples_per_second) or not is_counted_in_full(arithmetic):
-        return {"model_flops_per_second": None, "mfu": None}
+        return {"model_flops_per_second": None, "mfu": None, "hfu": None}
     rate = arithmetic["flops_per_sample"] * samples_per_second
-    return {"model_flops_per_second": rate, "mfu": rate / arithmetic["peak_flops_per_second"]}
+    executed = arithmetic.get("hardware_flops_per_sample", arithmetic["flops_per_sample"]) * samples_per_second
+    peak = arithmetic["peak_flops_per_second"]
+    return {"model_flops_per_second": rate, "mfu": rate / peak, "hfu": executed / peak}

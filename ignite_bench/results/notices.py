@@ -20,6 +20,7 @@ _SLOW_RANK = (
 SENTENCES = {
     # The data
     "missing_training_files": "The dataset lacks {files}, so an epoch covers only the other training files.",
+    "missing_parts": "By the numbers of the other files, the dataset lacks {files}. Get the rest of it.",
     "files_passed_over": "{files:file}, such as {example}, will not be used: without a class or split, a broken link, "
     "or without the ending of a format that is read.",
     "subfolders_merged": "Some class folders hold several folders of images, all of which count to that class. "
@@ -50,6 +51,10 @@ SENTENCES = {
     "emulated_without_hardware": "This device has no {half_type} hardware. " + _EMULATED,
     "slow_half_fallback": "This device has no {half_type} hardware. "
     "PyTorch's fallback can be many times slower than fp32; --emulate avoids it.",
+    "weights_widened": "The model's weights are {given}, and were cast to fp32 for {precision}. Leave out the "
+    "precision to train them as they are.",
+    "other_number_type": "Most products ran in {ran}, not in {expected} as {precision} would have them: the "
+    "model or its loss chooses its own types. MFU is against the {ran} peak.",
     "fp32_batch_norm": "The weights of {classes} stay in fp32; only BatchNorm2d's are cast.",
     "skipped_steps": "Loss scaling skipped {skipped:,} of {steps:step}. Those learn nothing and may take less time. "
     "Run longer, so that the scale settles, set a lower --loss_scale, or use --precision amp-bf16.",
@@ -61,6 +66,8 @@ SENTENCES = {
     "captured one. Pad all batches to one shape.",
     "counter_not_replayed": "Each eager step changes the Python number {name}, and under --cuda_graph it stands still. "
     "If training depends on it, keep it in a tensor, or use --cuda_graph auto.",
+    "compiled_on_the_clock": "torch.compile took {seconds:time} after warm-up, {share:.0%} of the measured time, "
+    "as for a batch of a new shape. Pad the batches to one shape, or warm up until the others are covered.",
     "no_warm_up": "With --warmup_steps 0, start-up costs such as autotuning and compiling are in the time.",
     "short_warm_up": "Recording CUDA graphs takes three steps, so some of it may be timed. Raise --warmup_steps.",
     "evaluated_only_at_end": "Time to accuracy is the whole run's, as only its end is evaluated. Use --evaluate epoch.",
@@ -69,6 +76,12 @@ SENTENCES = {
     "cudnn_choices_kept": "cuDNN keeps the algorithms that an earlier run in this process chose, so --cudnn_benchmark "
     "may have no effect. Compare it in separate processes.",
     "no_turns": "The settings did not take turns, as {cause}. Drift in the machine's speed then does not cancel.",
+    "long_turns": "The loader waits for storage, and such waits would run out for free in a pause. So this run's turns "
+    "were 100 times as long as a wait, and drift in the machine's speed cancels less well.",
+    "fewer_threads": "Other work took {cores:.1f} of this machine's cores, which stalls a run with a thread on "
+    "each. So every side ran with --threads {threads}, and its rate is below a quiet machine's. Give --threads to "
+    "choose.",
+    "hung": "The run made no progress, and was ended.",
     # The machine
     "stall": "Stalls cost {seconds:time}, {share:.0%} of the measured time: without them the run would have done "
     "{rate_without:,.1f} samples/s, not {rate:,.1f}. It was stopped, swapped, or lost its cores or its input "

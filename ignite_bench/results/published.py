@@ -37,7 +37,13 @@ def published_lines(result: RunResult) -> list[str]:
 def published_for(result: RunResult) -> Iterator[Published]:
     options, ranks = result.options, result.world_size
     is_on_one_node = len({rank["host"] for rank in result.ranks}) < 2
-    if options.image_size != PHOTO_SIDE or options.inference or result.emulated or not is_on_one_node:
+    if (
+        options.image_size != PHOTO_SIDE
+        or options.inference
+        or result.emulated
+        or options.precision == "bf16"
+        or not is_on_one_node
+    ):
         return
     spec = PRECISIONS.get(options.precision)
     precision = "amp-fp16" if spec and spec.half_type else options.precision

@@ -108,6 +108,7 @@ class Rank(TypedDict, total=False):
 
 class Arithmetic(TypedDict, total=False):
     flops_per_sample: Required[Amount]
+    hardware_flops_per_sample: Amount
     number_type: Required[str]
     peak_flops_per_second: Required[FlopRate]
     peak_published_for: str | None
@@ -153,6 +154,8 @@ class Summary(TypedDict, total=False):
     peak_memory_bytes: Amount | None
     model_flops_per_second: FlopRate | None
     mfu: Amount | None
+    hfu: Amount | None
+    compile_seconds: Amount
     limited_by: str | None
     total_seconds: Amount
     cost_per_million_samples: Amount | None

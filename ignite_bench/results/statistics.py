@@ -33,6 +33,9 @@ def summary_of(result: RunResult, full_epoch_samples: int | None) -> Summary:
     summary |= utilisation(result.arithmetic, summary["samples_per_second"])
     summary |= find_limit(result.epochs, options, result.arithmetic)
     summary["stalled_seconds"] = stalled_seconds(result.step_seconds, result.epochs, options.num_workers or 0)
+    if compiling := result.summary.get("compile_seconds"):  # it has a notice of its own
+        rest = summary["stalled_seconds"] - compiling
+        summary["stalled_seconds"] = rest if rest >= max(LEAST_SECONDS, compiling / 2) else 0.0
     if target := options.target_accuracy:
         summary |= time_to_accuracy(result.epochs, target, result.set_up_seconds)
     if result.set_up_seconds is not None and result.epochs and "test_seconds" in result.epochs[-1]:

@@ -51,7 +51,8 @@ def time_the_parts(learner: Learner, share: RankShare, run: RunResult) -> Record
                 solo.append(_mean_step(learner.step, repeat(batch), math.ceil(steps / ROUNDS), device))
     arithmetic = run.arithmetic
     assert arithmetic
-    flops = round(arithmetic["flops_per_sample"] * units_in(batch)) if is_counted_in_full(arithmetic) else None
+    executed = arithmetic.get("hardware_flops_per_sample", arithmetic["flops_per_sample"])
+    flops = round(executed * units_in(batch)) if is_counted_in_full(arithmetic) else None
     if arithmetic["peak_published_for"]:
         matrix_flops_per_second = min(from_all_ranks(matrix_rate(arithmetic["number_type"], device)))
     else:

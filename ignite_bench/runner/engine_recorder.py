@@ -1,7 +1,7 @@
 """What `attach` and `record` share: from the steps of a loop that is the user's own to a result."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from ignite_bench.results.builder import ResultBuilder, Step, epoch_of, process_
 from ignite_bench.results.records import Record, Status
 from ignite_bench.results.result import RunResult
 from ignite_bench.runner.meters import Meters
+from ignite_bench.runner.sample_counts import SampleCounter
 
 
 class RankEpoch(NamedTuple):
@@ -37,26 +38,31 @@ class Measurement:
             raise ConfigError(f"Pass batch_size=, a function that counts a batch's {unit}, such as len.")
         self.device = select_device(config.device)
         self.warmup_steps = WARMUP_STEPS[self.device.type] if config.warmup_steps is None else config.warmup_steps
-        self.count = count or first_tensors_length
+        self._count = count
         self._config = labels | {"own_engine": True, "device": str(self.device), "warmup_steps": self.warmup_steps}
         self._config |= {"tags": config.tags} if config.tags else {}
         self._unit, self._tags = unit, Tags.as_dict(config.tags) or None
+
+    def counter_for(self, loader: object) -> Callable[[Any], int]:
+        return self._count or SampleCounter(loader)
 
     def begin(self) -> Meters:
         self._begun = ResultBuilder(process_id=process_id(), tags=self._tags, unit=self._unit)
         self._meters = Meters(self.device, self._begun.known, PeakMemory(self.device, counts_what_is_held=True))
         return self._meters
 
-    def result(self, passes: Sequence[RankEpoch], status: Status) -> RunResult:
+    def result(self, passes: Sequence[RankEpoch], status: Status, warmup_steps: int) -> RunResult:
         """Every rank must call it. Time is the slowest rank's, and samples are the sum."""
         everyones = from_all_ranks(list(passes))
-        if any(sum(len(each.seconds) for each in own) <= self.warmup_steps for own in everyones):
+        if any(sum(len(each.seconds) for each in own) <= warmup_steps for own in everyones):
             raise RunError(
-                f"The loop has finished no epoch with a step after the {self.warmup_steps} of warm-up. "
+                f"The loop has finished no epoch with a step after the {warmup_steps} of warm-up. "
                 "Run it for longer, or lower warmup_steps."
             )
         result = copy.deepcopy(self._begun)
-        for epoch in zip_longest(*map(self._after_warm_up, everyones), fillvalue=RankEpoch([], [], complete=False)):
+        for epoch in zip_longest(
+            *(_after_warm_up(own, warmup_steps) for own in everyones), fillvalue=RankEpoch([], [], complete=False)
+        ):
             if steps := _joined(epoch):
                 result.update(steps=steps)
                 result.set_epoch(len(result.epochs) + 1, epoch_of(steps, all(each.complete for each in epoch)))
@@ -64,22 +70,23 @@ class Measurement:
         if not passes[0].complete:  # so the size of an epoch is unknown
             summary |= {"shortened": True, "estimated_full_epoch_seconds": None}
         result.update(
-            config=self._config | {"batch_size": passes[0].samples[0]},
+            config=self._config | {"batch_size": passes[0].samples[0], "warmup_steps": warmup_steps},
             environment=describe_environment(self.device),
             dataset=dict.fromkeys(("name", "synthetic", "num_classes", "train_samples", "test_samples", "fingerprint")),
             world_size=len(everyones),
-            warmup_seconds=float(sum([seconds for each in passes for seconds in each.seconds][: self.warmup_steps])),
+            warmup_seconds=float(sum([seconds for each in passes for seconds in each.seconds][:warmup_steps])),
             summary=summary,
             telemetry=gpus,
         )
         return result.build(status, full_epoch_samples=sum(sum(own[0].samples) for own in everyones))
 
-    def _after_warm_up(self, passes: Sequence[RankEpoch]) -> list[RankEpoch]:
-        left, kept = self.warmup_steps, []
-        for each in passes:
-            kept.append(RankEpoch(each.seconds[left:], each.samples[left:], each.complete and not left))
-            left = max(0, left - len(each.seconds))
-        return kept
+
+def _after_warm_up(passes: Sequence[RankEpoch], left: int) -> list[RankEpoch]:
+    kept = []
+    for each in passes:
+        kept.append(RankEpoch(each.seconds[left:], each.samples[left:], each.complete and not left))
+        left = max(0, left - len(each.seconds))
+    return kept
 
 
 def _joined(ranks: Sequence[RankEpoch]) -> list[Step]:
@@ -88,21 +95,6 @@ def _joined(ranks: Sequence[RankEpoch]) -> list[Step]:
     samples = list(map(sum, zip_longest(*(each.samples for each in ranks), fillvalue=0)))
     samples[len(slowest) - 1 :] = [sum(samples[len(slowest) - 1 :])]
     return [(seconds, count, None) for seconds, count in zip(slowest, samples, strict=False)]
-
-
-def first_tensors_length(batch: Any) -> int:
-    """Not of a nested list's: its members may be single images."""
-    members = batch if isinstance(batch, list | tuple) else batch.values() if isinstance(batch, Mapping) else [batch]
-    if (
-        isinstance(batch, list)
-        and len(batch) > 3
-        and all(getattr(m, "ndim", 0) == 3 and len(m) in (1, 3) for m in batch)
-    ):
-        raise ConfigError("The batch looks like a list of single images. Pass batch_size=, a function such as len.")
-    for member in members:
-        if shape := getattr(member, "shape", None):
-            return int(shape[0])
-    raise ConfigError("Found no tensor in the batch to count samples by. Pass batch_size=, a function of the batch.")
 
 
 class Recorder:
@@ -130,9 +122,10 @@ class Recorder:
         for epoch in self._timer.epochs:
             start, end = end, end + epoch.steps
             passes.append(RankEpoch(self._timer.step_seconds[start:end], self._step_samples[start:end], epoch.complete))
-        return self._measurement.result(passes, self._status)
+        return self._measurement.result(passes, self._status, self._measurement.warmup_steps)
 
-    def _start(self) -> None:
+    def _start(self, engine: Engine) -> None:
+        self._count = self._measurement.counter_for(engine.state.dataloader)
         self._closing.close()
         self._meters = self._measurement.begin()
         self._closing.callback(self._meters.close)
@@ -140,7 +133,7 @@ class Recorder:
         self._status = "interrupted"
 
     def _note_samples(self, batch: Any) -> int:
-        self._step_samples.append(self._measurement.count(batch))
+        self._step_samples.append(self._count(batch))
         return self._step_samples[-1]
 
     def _watch_once_warm(self) -> None:

@@ -11,7 +11,7 @@ from ignite_bench.results.records import Scores
 from ignite_bench.results.statistics import reaches
 from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.run_recorder import RunRecorder
-from ignite_bench.runner.turns import TURN_SECONDS, Turns
+from ignite_bench.runner.turns import TURN_SECONDS, TurnLength, Turns
 from ignite_bench.training.evaluation import evaluate
 from ignite_bench.training.graphed_step import GraphedStep
 from ignite_bench.training.learner import Learner
@@ -26,6 +26,7 @@ class EpochLoop:
         self._learner, self._feed, self._settings = learner, feed, settings
         self._recorder, self._checkpoints, self._turns = recorder, checkpoints, turns
         self._result, self._progress, self._board = recorder.result, recorder.progress, recorder.board
+        self._turn_length = TurnLength(feed.source, learner.device.type)
         step, steps = learner.step, settings.max_epochs * len(feed)
         step = learner.averaging.after(step, steps, learner.phases) if learner.averaging else step
         self._trainer = trainer = quiet_engine(step)
@@ -84,12 +85,15 @@ class EpochLoop:
         self._progress.show_window()
         if windows.has_diverged or windows.measured_seconds >= (self._settings.max_time or math.inf):
             self._trainer.terminate()
-        self._wait_for_turn()
+        if self._turns and self._turn_length.is_over(windows.measured_seconds):
+            self._wait_for_turn()
+        self._recorder.notify(self._turn_length.notices)
 
     def _wait_for_turn(self) -> None:
         if self._turns:
             of_steps = len(self._windows.steps) / (self._settings.max_epochs * len(self._feed))
-            self._turns.wait(max(of_steps, self._windows.measured_seconds / (self._settings.max_time or math.inf)))
+            with self._turn_length.paused(seconds := self._windows.measured_seconds):
+                self._turns.wait(max(of_steps, seconds / (self._settings.max_time or math.inf)))
 
     def _after_epoch(self) -> None:
         self._record_epoch()

@@ -6,10 +6,13 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from statistics import fmean
-from typing import Any
+from itertools import pairwise
+from operator import add
+from statistics import fmean, median
+from typing import Any, NamedTuple
 
 import torch.distributed
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ignite_bench.common.errors import ConfigError, RunError
 from ignite_bench.common.units import whole
@@ -18,22 +21,57 @@ from ignite_bench.handlers.timers import DeviceTimer
 from ignite_bench.results.records import Status
 from ignite_bench.results.result import RunResult
 from ignite_bench.runner.engine_recorder import Measurement, RankEpoch
+from ignite_bench.runner.sample_counts import check_is_divided, length_of
+
+HANDED_OUT, UPDATED, ASKED_FOR_MORE, EXHAUSTED = range(4)
+# Transformers' Trainer fetches all batches of a step, and only then runs them. Nearly all time then follows the last.
+FETCHED_AHEAD = 0.95
 
 
 @dataclass
 class _Epoch:
-    """One pass over the loader. The timer's steps are the wait for a batch and the loop's body, in turn."""
+    """One pass over the loader. The timer has a step for each of `events`, which ends at that event."""
 
     timer: DeviceTimer
-    samples: list[int] = field(default_factory=list)  # of the steps whose body has finished
-    is_complete: bool = False
+    events: list[int] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)  # of each batch that was handed out
 
-    def waits_and_bodies(self) -> tuple[list[float], list[float]]:
-        marks, end = self.timer.step_seconds, 2 * len(self.samples)
-        waits = marks[:end:2]
-        if self.is_complete and waits:  # the loader's ending takes time too
-            waits[-1] += marks[end]
-        return waits, marks[1:end:2]
+    def batches(self, length: int | None) -> "_Batches":
+        """Those that were trained on, as far as can be told. `length` is the loader's."""
+        waits: list[float] = []
+        bodies: list[float] = []
+        updated: list[int] = []  # the numbers of the batches in hand when an optimizer stepped, from 1
+        last = self.events[-1] if self.events else None
+        for event, seconds in zip(self.events, self.timer.step_seconds, strict=False):
+            if event == HANDED_OUT:
+                waits.append(seconds)
+                bodies.append(0.0)
+            elif waits:
+                (waits if event == EXHAUSTED else bodies)[-1] += seconds  # the loader's ending takes time too
+                if event == UPDATED and updated[-1:] != [len(waits)]:
+                    updated.append(len(waits))
+        groups = list(pairwise([0, *updated]))
+        shares = [bodies[end - 1] / (sum(bodies[start:end]) or 1) for start, end in groups if end - start > 1]
+        fetches_ahead = bool(shares) and median(shares) > FETCHED_AHEAD
+        count = len(waits) - (last == HANDED_OUT)  # nothing tells whether that one was trained on
+        if fetches_ahead:  # a step's time is known, and not that of each of its batches
+            count = updated[-1]
+            for start, end in groups:
+                waits[start:end], bodies[start:end] = (
+                    [fmean(each[start:end])] * (end - start) for each in (waits, bodies)
+                )
+        is_complete = count == len(waits) and (last == EXHAUSTED or count == length)
+        return _Batches(
+            waits[:count], bodies[:count], self.samples[:count], is_complete, updated if fetches_ahead else []
+        )
+
+
+class _Batches(NamedTuple):
+    waits: list[float]
+    bodies: list[float]
+    samples: list[int]
+    is_complete: bool
+    step_ends: list[int]  # where several were fetched before any was run
 
 
 class LoopRecorder:
@@ -47,7 +85,7 @@ class LoopRecorder:
         self._loader, self._measurement, self._meters = loader, measurement, measurement.begin()
         weakref.finalize(self, self._meters.close)
         self._epochs: list[_Epoch] = []
-        self._steps, self._loader_failed = 0, False
+        self._steps, self._loader_failed, self._count = 0, False, measurement.counter_for(loader)
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
@@ -61,33 +99,44 @@ class LoopRecorder:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        """After `break` or an error, nothing tells whether the last batch was trained on, so it is left out."""
+        """After `break` or an error, the batch in hand counts only if an optimizer has stepped on it."""
+        check_is_divided(self._loader)
         self._end_epoch()
         self._start_meters_if_warm()
         self._epochs.append(epoch := _Epoch(DeviceTimer(self._measurement.device)))
-        mark, count, warmup_steps = epoch.timer.step, self._measurement.count, self._measurement.warmup_steps
+        timer, events, count, warmup_steps = epoch.timer, epoch.events, self._count, self._measurement.warmup_steps
         self._loader_failed = False
+
+        def mark(event: int) -> None:
+            timer.step()
+            events.append(event)
+
+        def note_update(*_: object) -> None:
+            if not torch.compiler.is_compiling() and timer.running and events[-1:] in ([HANDED_OUT], [UPDATED]):
+                mark(UPDATED)
+
+        hook = register_optimizer_step_post_hook(note_update)
         try:
             for batch in self._loader:
-                mark()
                 samples = whole(count(batch))  # before the body, which may change the batch
+                mark(HANDED_OUT)
+                epoch.samples.append(samples)
                 yield batch
                 del batch  # or the last one would be held while the next is loaded
-                if not epoch.timer.running:  # another pass has come between, as with next(iter(recorder))
-                    epoch.timer.resume()
-                mark()
-                epoch.samples.append(samples)
+                if not timer.running:  # another pass has come between, as with next(iter(recorder))
+                    timer.resume()
+                mark(ASKED_FOR_MORE)
                 self._steps += 1
                 if self._steps == warmup_steps:
                     with self.paused():
                         pass
-            mark()
-            epoch.is_complete = True
+            mark(EXHAUSTED)
         except (Exception, KeyboardInterrupt):
             self._loader_failed = True
             raise
         finally:
-            epoch.timer.pause()
+            hook.remove()
+            timer.pause()
             if epoch is self._epochs[-1]:
                 self._meters.stop()
 
@@ -108,18 +157,19 @@ class LoopRecorder:
         if int(os.environ.get("WORLD_SIZE") or 1) > 1 and not torch.distributed.is_initialized():
             raise RunError("result() needs the other ranks. Call it on every rank, before destroy_process_group().")
         with self.paused():
-            epochs = [(epoch, *epoch.waits_and_bodies()) for epoch in self._epochs if epoch.samples]
+            epochs = [batches for each in self._epochs if (batches := each.batches(length_of(self._loader))).samples]
             passes = [
-                RankEpoch(list(map(sum, zip(waits, bodies, strict=True))), epoch.samples, epoch.is_complete)
-                for epoch, waits, bodies in epochs
+                RankEpoch(list(map(add, each.waits, each.bodies)), each.samples, each.is_complete) for each in epochs
             ]
-            waits = [wait for _, some, _ in epochs for wait in some][self._measurement.warmup_steps :]
-            was_cut = self._loader_failed or (
-                sys.exc_info()[1] is not None and not (epochs and epochs[-1][0].is_complete)
-            )
+            warmup_steps = self._measurement.warmup_steps
+            if epochs and warmup_steps:  # it ends with a whole step
+                warmup_steps = next((end for end in epochs[0].step_ends if end >= warmup_steps), warmup_steps)
+            warmup_steps = max(from_all_ranks(warmup_steps))
+            waits = [wait for each in epochs for wait in each.waits][warmup_steps:]
+            was_cut = self._loader_failed or (sys.exc_info()[1] is not None and not (epochs and epochs[-1].is_complete))
             cuts, mean_waits = zip(*from_all_ranks((was_cut, fmean(waits or [0]))), strict=True)
             status: Status = "interrupted" if any(cuts) else "completed"
-            result = self._measurement.result(passes, status)
+            result = self._measurement.result(passes, status, warmup_steps)
             data = min(fmean(mean_waits), step := fmean(result.step_seconds))
             result.phases = {"data": data, "step": step - data}
             return from_all_ranks(result)[0]

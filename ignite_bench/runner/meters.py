@@ -1,5 +1,6 @@
-"""Peak memory and GPU telemetry, which cover the epochs and nothing between them."""
+"""Peak memory, GPU telemetry and the time spent compiling, which cover the epochs and nothing between them."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -18,11 +19,12 @@ class Meters:
         self._memory = memory
         self._memory.bytes = int(earlier.summary.get("peak_memory_bytes") or 0)
         self._telemetry = Telemetry(device, earlier.telemetry)
+        self._compile_seconds = earlier.summary.get("compile_seconds", 0.0)
         self._watching: ExitStack | None = None
 
     def start(self) -> None:
         if self._watching is None:
-            self._watching = ExitStack()
+            self._watching, self._compiled_before = ExitStack(), _seconds_compiling()
             self._watching.enter_context(self._memory.watch())
             self._watching.enter_context(self._telemetry.watch())
 
@@ -30,6 +32,7 @@ class Meters:
         watching, self._watching = self._watching, None
         if watching:
             watching.close()
+            self._compile_seconds += max(0, _seconds_compiling() - self._compiled_before)
 
     def close(self) -> None:
         self.stop()
@@ -38,4 +41,14 @@ class Meters:
     def readings(self, epochs: Sequence[Epoch]) -> tuple[Summary, list[GpuReport]]:
         """Every rank must call it."""
         rate = sum(epoch["samples"] for epoch in epochs) / sum(epoch["seconds"] for epoch in epochs)
-        return {"peak_memory_bytes": max(from_all_ranks(self._memory.bytes))}, self._telemetry.reports(rate)
+        peaks, compiling = zip(*from_all_ranks((self._memory.bytes, self._compile_seconds)), strict=True)
+        summary: Summary = {"peak_memory_bytes": max(peaks)}
+        if any(compiling):
+            summary["compile_seconds"] = min(max(compiling), sum(epoch["seconds"] for epoch in epochs))
+        return summary, self._telemetry.reports(rate)
+
+
+def _seconds_compiling() -> float:
+    """By torch.compile in this process so far, whoever has asked for it."""
+    spent = getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", {})
+    return float(spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e9

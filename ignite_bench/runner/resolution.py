@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from ignite_bench.common.errors import ConfigError, DeviceError
 from ignite_bench.machine import cuda_graphs
@@ -15,9 +16,10 @@ from ignite_bench.machine.resources import RankShare, cpu_quota, physical, usabl
 from ignite_bench.options.config import RunConfig, Settings, without
 from ignite_bench.options.declarations import WARMUP_STEPS
 from ignite_bench.options.option import Trait
-from ignite_bench.options.precisions import AMP_BY_DEVICE_TYPE, PRECISIONS
+from ignite_bench.options.precisions import AMP_BY_DEVICE_TYPE, BY_TYPE_OF_WEIGHTS, PRECISIONS
 from ignite_bench.options.recipes import ADAMW_DEFAULTS, DEFAULTS, SGD_DEFAULTS
 from ignite_bench.options.rules import check_with_defaults, refuse
+from ignite_bench.training.precision.half_model import half_type_of
 from ignite_bench.workloads.opening import check_fit, open_workload, with_data_defaults
 from ignite_bench.workloads.workload import Workload
 
@@ -150,3 +152,13 @@ def _check_no_override(precision: str, device: torch.device) -> None:
             raise DeviceError(
                 f"{variable}={value} overrules the precision, so this would not be {precision}. Unset it."
             )
+
+
+def with_precision_of(model: nn.Module, workload: Workload, asked: RunConfig, settings: Settings) -> Settings:
+    """A model that comes in a half type trains in it, unless a precision is named."""
+    is_named = asked.precision or "precision" in workload.defaults or settings.precision != DEFAULTS["precision"]
+    if is_named or (half_type := half_type_of(model)) is None:
+        return settings
+    return replace(
+        settings, precision=BY_TYPE_OF_WEIGHTS[str(half_type).removeprefix("torch.")], keep_batchnorm_fp32=False
+    )

@@ -13,7 +13,9 @@ from ignite_bench.machine.devices import select_device
 from ignite_bench.machine.environment import describe_environment
 from ignite_bench.machine.resources import RankShare, share_of_this_rank
 from ignite_bench.machine.torch_state import seed_generators, torch_state
+from ignite_bench.machine.watchdog import Watchdog
 from ignite_bench.options.config import RunConfig, Settings, options_with, without
+from ignite_bench.options.declarations import DEFAULT_TIMEOUT
 from ignite_bench.options.option import Trait
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.builder import ResultBuilder, process_id
@@ -23,7 +25,7 @@ from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.diagnosis import time_the_gradients, time_the_parts
 from ignite_bench.runner.loop import EpochLoop
 from ignite_bench.runner.notices import device_notices, setting_notices
-from ignite_bench.runner.resolution import resolve
+from ignite_bench.runner.resolution import resolve, with_precision_of
 from ignite_bench.runner.run_recorder import RunRecorder
 from ignite_bench.runner.trace import write_trace
 from ignite_bench.runner.turns import BEFORE_WARM_UP, Turns
@@ -42,12 +44,13 @@ def run_rank(
 ) -> RunResult:
     """After an error, `result` holds what was measured until then."""
     try:
-        share = share_of_this_rank(select_device(asked.device))
-        settings, workload = resolve(asked, share)
-        with torch_state(settings, share.device, settings.seed, PRECISIONS[settings.precision].tf32):
-            memory = PeakMemory(share.device)  # before the model is on the device, so that it counts
-            settings, model = prepare_model(asked, settings, workload, share, result)
-            train(model, workload, asked, settings, share, result, file, turns, memory)
+        with Watchdog(asked.timeout or DEFAULT_TIMEOUT, waits_for_ranks=idist.get_world_size() > 1).watching():
+            share = share_of_this_rank(select_device(asked.device))
+            settings, workload = resolve(asked, share)
+            with torch_state(settings, share.device, settings.seed, PRECISIONS[settings.precision].tf32):
+                memory = PeakMemory(share.device)  # before the model is on the device, so that it counts
+                settings, model = prepare_model(asked, settings, workload, share, result)
+                train(model, workload, asked, settings, share, result, file, turns, memory)
     except BenchError:
         raise
     except Exception as error:
@@ -64,6 +67,7 @@ def prepare_model(
     check_ranks_agree(settings, dataset["fingerprint"])
     model, description, model_notices = checked_model(workload, settings, share.device)
     result.update(**description)
+    settings = with_precision_of(model, workload, asked, settings)
     settings, pass_notices = choose_passes(model, workload, settings, asked, share.device)
     environment = describe_environment(share.device)
     result.update(config=settings.to_dict(), dataset=dataset, environment=environment, unit=workload.unit)
@@ -115,8 +119,7 @@ def train(
 
         if not EpochLoop(learner, recorder, checkpoints, turns).run():
             return
-        if not is_warmed_up:  # earlier, counting would have been a warm-up
-            recorder.note_arithmetic()
+        recorder.note_arithmetic()  # for a run that had finished in a release without it
         if settings.diagnose:
             recorder.progress.say("Timing the loader and the step alone")
             result.update(diagnosis=time_the_parts(learner, share, result.build("running")))

@@ -28,7 +28,8 @@ from ignite_bench.results.limits import can_get_ahead
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Epoch, Notice, Scores
 from ignite_bench.runner.meters import Meters
-from ignite_bench.training.arithmetic import describe_arithmetic
+from ignite_bench.training.arithmetic import describe_arithmetic, number_type
+from ignite_bench.training.epoch_flops import EpochFlops
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.passes.table import PASSES, passes_of
 
@@ -60,7 +61,7 @@ class RunRecorder:
         self._saved_epochs, self._saved_at = 0, time.monotonic()
 
     def begin(self, learner: Learner) -> None:
-        self._learner, settings = learner, self._settings
+        self._learner, self._flops, settings = learner, EpochFlops(learner), self._settings
         self.result.update("begun")
         self.progress.warn(self.result.known.notices or [])
         self.note_passes()
@@ -108,7 +109,11 @@ class RunRecorder:
 
     def note_arithmetic(self) -> None:
         if self.result.known.arithmetic is None:  # a resumed run keeps the peak of the machine that it began on
-            self.result.update(arithmetic=describe_arithmetic(self._learner))
+            self.result.update(arithmetic=(arithmetic := describe_arithmetic(self._learner)))
+            if (ran := arithmetic["number_type"]) != (expected := number_type(self._settings)):
+                self.notify(
+                    [notice("other_number_type", ran=ran, expected=expected, precision=self._settings.precision)]
+                )
             if self._settings.accumulate > 1 and len(updates := self._learner.observation.updates) > 1:
                 self.notify([notice("accumulated_before_updates", first=updates[0], later=list(updates[1:]))])
 
@@ -140,6 +145,8 @@ class RunRecorder:
             summary["stragglers"] = find_stragglers(result.known.ranks)
         skipped = max(from_all_ranks(learner.precision.skipped_steps))
         result.update(summary=summary, phases=learner.phases.mean_seconds(), telemetry=gpus, skipped_steps=skipped)
+        if math.isfinite(epoch["loss"] or 0):
+            self._count_epoch(epoch)
         self._note_findings()
 
     def finish(self, metrics: dict[str, Scores]) -> None:
@@ -164,6 +171,17 @@ class RunRecorder:
             if self._could_save:
                 self.progress.say(f"Warning: {error} This run goes on, and will try again.")
             self._could_save = False
+
+    def _count_epoch(self, epoch: Epoch) -> None:
+        feed = self._learner.feed
+        number, sizes = feed.epoch, feed.sizes
+        self.note_arithmetic()  # where there was no warm-up, counting earlier would have been one
+        feed.epoch, feed.sizes = number, sizes
+        assert self.result.known.arithmetic
+        earlier_units = sum(each["samples"] for each in self.result.epochs[:-1])
+        self.result.update(
+            arithmetic=self._flops.add_epoch(self.result.known.arithmetic, earlier_units, epoch["samples"])
+        )
 
     def _note_findings(self) -> None:
         facts, notices = self._learner.feed.source.findings()

@@ -5,19 +5,30 @@ takes nothing from the one that is timed, and prefetches nothing for itself.
 """
 
 import ctypes
+import math
 import os
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 
 import ignite.distributed as idist
 
-from ignite_bench.handlers.ranks import barrier, wait_for_watchdog
+from ignite_bench.handlers.ranks import barrier, from_all_ranks, wait_for_watchdog
+from ignite_bench.results.notices import notice
+from ignite_bench.results.records import Notice
+from ignite_bench.workloads.source import DataSource
 
 PR_SET_PDEATHSIG = 1
 BEFORE_WARM_UP = -1.0
 # Long enough that refilling the caches counts for little. A GPU must also refill its queue and raise its clock.
 TURN_SECONDS = {"cpu": 0.2, "cuda": 1.0}
+
+
+# A wait for storage goes on while its process is stopped, so each pause gives a side up to one such wait for free.
+TURN_PER_WAIT = 100
 
 
 @dataclass(frozen=True)
@@ -35,3 +46,31 @@ class Turns:
         wait_for_watchdog()  # or a pause that is longer than --timeout would end in an abort
         os.killpg(0, signal.SIGSTOP)
         barrier()
+
+
+class TurnLength:
+    """Says after each log window whether the run's turn is over."""
+
+    def __init__(self, source: DataSource, device_type: str) -> None:
+        self._source, self._usual = source, TURN_SECONDS[device_type]
+        self._began_at, self._measured_before, self._blocked = -math.inf, 0.0, 0.0
+        self.notices: list[Notice] = []
+
+    def is_over(self, measured_seconds: float) -> bool:
+        """Every rank must call it."""
+        self._look_at_the_loader()
+        if (least := TURN_PER_WAIT * max(from_all_ranks(self._blocked))) <= 2 * self._usual:
+            return True
+        self.notices = self.notices or [notice("long_turns")]
+        return measured_seconds - self._measured_before >= least
+
+    @contextmanager
+    def paused(self, measured_seconds: float) -> Iterator[None]:
+        self._look_at_the_loader()
+        yield
+        self._began_at, self._measured_before = perf_counter(), measured_seconds
+
+    def _look_at_the_loader(self) -> None:
+        """A batch that was begun before the last pause looks as if it had waited for all of it."""
+        if (blocked := self._source.blocked_seconds(self._began_at)) is not None:
+            self._blocked = blocked

@@ -19,17 +19,20 @@ MATRIX_SIDES = {"cpu": (256, 2048), "cuda": (2048, 8192)}
 LONG_PRODUCT_SECONDS = 0.005
 REPEATS = 8
 TORCH_TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+TORCH_TYPES |= {"fp64": torch.float64}
 
 
 def describe_arithmetic(learner: Learner) -> Arithmetic:
-    """Every rank must call it."""
-    device, products = learner.device, number_type(learner.precision.settings)
+    """From one step; each epoch then corrects it. Every rank must call it."""
+    device, products = learner.device, from_all_ranks(_type_that_ran(learner))[0]
     barrier()  # ranks that share a CPU must share it for the measured rate too
     with preserved_random_state(device):
         peak, card = published_peak(device_name(device), products) or (matrix_rate(products, device), None)
     peaks, cards, seen = zip(*from_all_ranks((peak, card, learner.observation)), strict=True)
+    units = max(1, sum(each.units for each in seen))
     arithmetic: Arithmetic = {
-        "flops_per_sample": sum(each.flops for each in seen) / max(1, sum(each.units for each in seen)),
+        "flops_per_sample": sum(each.flops.model for each in seen) / units,
+        "hardware_flops_per_sample": sum(each.flops.hardware for each in seen) / units,
         "number_type": products,
         "peak_flops_per_second": sum(peaks),
         "peak_published_for": None if None in cards else " and ".join(dict.fromkeys(cards)),
@@ -39,6 +42,13 @@ def describe_arithmetic(learner: Learner) -> Arithmetic:
     if causes := [each.why_not_counted for each in seen if each.why_not_counted]:
         arithmetic["not_counted"] = causes[0]
     return arithmetic
+
+
+def _type_that_ran(learner: Learner) -> str:
+    expected, seen = number_type(learner.settings), learner.observation.product_type
+    if learner.settings.emulate or seen is TORCH_TYPES[expected]:
+        return expected
+    return next((name for name, dtype in TORCH_TYPES.items() if dtype is seen), expected)
 
 
 def matrix_rate(products: str, device: torch.device) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from ignite_bench.training.sync.base import Sync
 from ignite_bench.training.update import Update
 from ignite_bench.workloads.feed import Feed
 from ignite_bench.workloads.model import callable_parts
+from ignite_bench.workloads.nested import Counted, count_elements
 from ignite_bench.workloads.objective import Call, Forward, Wrapped
 from ignite_bench.workloads.workload import Workload
 
@@ -63,9 +65,14 @@ class Learner:
     def observation(self) -> Observation:
         """Of a step on the first batch of warm-up. With several ranks, ask before DDP has its hooks on the weights."""
         with self.steps_undone() as start:
-            step = next(iter(self.feed))[:1]
-            [batch] = self.feed.augmented(step) if self.feed.leaves_augmenting else step
-            return observe(self.wrapped, self.workload, self.precision, self.optimizers, batch, start)
+            return self.observe(next(iter(self.feed))[0], start)
+
+    def observe(self, batch: Counted, start: Snapshot, updates: bool = True) -> Observation:
+        """Of a batch as the feed gives it. The caller undoes the step with `start`."""
+        size = count_elements(batch.batch)
+        [ready] = self.feed.augmented([batch]) if self.feed.leaves_augmenting else [batch]
+        seen = observe(self.wrapped, self.workload, self.precision, self.optimizers, ready, start, updates)
+        return replace(seen, size=size)
 
     def forward(self, call: Call) -> Any:
         """At the run's precision, outside DDP and torch.compile."""

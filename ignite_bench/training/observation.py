@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from ignite_bench.common.errors import OUT_OF_MEMORY, ConfigError, first_line
 from ignite_bench.handlers.phases import Phases
 from ignite_bench.machine.snapshots import Snapshot
 from ignite_bench.machine.torch_state import uncompiled
-from ignite_bench.training.flops import FlopCounter
+from ignite_bench.training.flops import FlopCounter, Flops
 from ignite_bench.training.optimizers import Optimizers
 from ignite_bench.training.precision.policy import Precision
 from ignite_bench.training.step import make_train_step
@@ -30,7 +30,9 @@ MASK_TYPES = (torch.bool, torch.uint8)
 @dataclass
 class Observation:
     units: int
-    flops: int = 0
+    size: int = 0  # of the batch, in elements
+    flops: Flops = field(default_factory=Flops)
+    product_type: torch.dtype | None = None  # of most of them
     uncounted_operators: tuple[str, ...] = ()
     why_not_counted: str | None = None
     waits_for_device: bool = True  # unless the step was seen not to
@@ -48,10 +50,11 @@ def observe(
     optimizers: Optimizers,
     batch: Counted,
     start: Snapshot,
+    updates: bool = True,
 ) -> Observation:
     """The caller undoes the step with `start`. A model that cannot be watched gets the reason, and no error."""
     model, units = wrapped.model, batch.units
-    seen, counter, waits = Observation(units), FlopCounter(), HostWaits(precision.device)
+    seen, counter, waits = Observation(units), FlopCounter(model), HostWaits(precision.device)
 
     class WatchedUpdate(Update):
         def step(self, names: Sequence[str], closure: Any = None) -> None:
@@ -61,9 +64,10 @@ def observe(
                 (*seen.unused_parameters, *unused),
                 (*seen.updates, " and ".join(names)),
             )
-            counted = counter.flops, set(counter.uncounted)
-            super().step(names, closure)
-            counter.flops, counter.uncounted = counted  # an optimizer's products are not the model's
+            counter.is_paused = True  # an optimizer's products are not the model's
+            if updates:
+                super().step(names, closure)
+            counter.is_paused = False
 
     def step(counting: AbstractContextManager[object], watching: AbstractContextManager[object]) -> None:
         if not optimizers:
@@ -92,6 +96,7 @@ def observe(
         )
     else:
         seen.flops, seen.uncounted_operators = counter.flops, tuple(counter.uncounted)
+        seen.product_type = next((dtype for dtype, flops in counter.by_type.most_common(1) if flops), None)
         seen.waits_for_device, seen.shapes_from_values = (
             bool(waits.for_values or waits.for_shapes),
             (*waits.for_shapes,),

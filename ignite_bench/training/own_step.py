@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ignite_bench.common.errors import ConfigError, did_you_mean
-from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.training.update import Update
 from ignite_bench.training.weighting import WeightedLoss
 from ignite_bench.workloads.feed import MicroBatches
@@ -129,7 +128,7 @@ class Train:
                 )
         if self._autocast_depth:
             raise ConfigError("train.update would run the optimizer under autocast. Call it after the `with` block.")
-        if PRECISIONS[precision].half_type and not self._has_autocast:
+        if self._update.precision.needs_autocast and not self._has_autocast:
             raise ConfigError(
                 f"The step would not run in {precision}. Compute its losses within `with train.autocast():`."
             )

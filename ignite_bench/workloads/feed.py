@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 from ignite_bench.common.errors import ConfigError, DataError
 from ignite_bench.common.units import whole
 from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.machine.watchdog import note_progress
 from ignite_bench.options.config import Settings
-from ignite_bench.workloads.nested import Counted, cloned
+from ignite_bench.workloads.nested import Counted, cloned, count_elements
 from ignite_bench.workloads.source import DataSource, Shard, Split
 from ignite_bench.workloads.workload import Workload
 
@@ -25,6 +26,7 @@ class Feed:
     def __init__(self, workload: Workload, settings: Settings, device: torch.device, rank: int) -> None:
         self.source: DataSource = workload.data
         self.epoch = 1  # 0 in warm-up
+        self.sizes: list[int] = []  # of each batch of the latest pass, in elements
         self.leaves_augmenting = bool(settings.cuda_graph)  # to the train step, so that it is captured
         self._workload, self._settings, self._device = workload, settings, device
         steps = settings.epoch_length or (self.source.train_samples or 0) // settings.global_batch_size
@@ -37,19 +39,26 @@ class Feed:
     def __iter__(self) -> Iterator[MicroBatches]:
         # A generator does nothing until the first batch is asked for, so all loading happens on the clock.
         batches, count = iter(self.source.train_batches(self.epoch)), self._settings.accumulate
+        self.sizes = sizes = []
         for number in range(self._steps):
+            note_progress()
             step = [_counted(self._workload, batch) for batch in islice(batches, count)]
             if len(step) < count:
                 raise DataError(f"The data ended after {number} of {self._steps} steps. Cover all of shard.positions.")
+            if not self.leaves_augmenting:
+                step = self.augmented(step)
+            sizes += [count_elements(each.batch) for each in step]
             if self._workload.count and self._settings.sync:
                 step = [replace(each, weight=torch.full((), float(each.units), device=self._device)) for each in step]
-            yield step if self.leaves_augmenting else self.augmented(step)
+            yield step
 
     def augmented(self, step: MicroBatches) -> MicroBatches:
         return [Counted(self.source.augment(each.batch), each.units, each.weight) for each in step]
 
     def evaluation(self, split: Split) -> Iterator[Counted]:
-        return (_counted(self._workload, batch) for batch in self.source.evaluation_batches(split))
+        for batch in self.source.evaluation_batches(split):
+            note_progress()
+            yield _counted(self._workload, batch)
 
     def close(self) -> None:
         self.source.close()
@@ -61,6 +70,7 @@ def units_in(step: MicroBatches) -> int:
 
 def trial_batch(workload: Workload, settings: Settings, split: Split, size: int, device: torch.device) -> Counted:
     """A new one, laid out as in the run. It needs no feed."""
+    note_progress()
     alone = replace(settings, batch_size=size, global_batch_size=size, accumulate=1)
     if (batch := workload.data.trial_batch(Shard(alone, device, rank=0, steps=1), split)) is None:
         raise ConfigError(f"The workload's {'test_data' if split == 'test' else 'data'} is empty. Check its source.")

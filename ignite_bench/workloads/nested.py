@@ -50,6 +50,17 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
     return tree_map(mapped, batch)
 
 
+def count_elements(batch: Any) -> int:
+    """Of all its tensors. It runs on the clock, and is much quicker than walking a pytree."""
+    if isinstance(batch, Tensor):
+        return batch.numel()
+    if isinstance(batch, tuple | list):
+        return (
+            0 if batch and isinstance(batch[0], PLAIN_VALUES) and len(batch) > 16 else sum(map(count_elements, batch))
+        )
+    return 0 if isinstance(batch, PLAIN_VALUES) else sum(map(count_elements, (_fields(batch) or {}).values()))
+
+
 def tensors_and_form(batch: Any, device: torch.device) -> tuple[list[Tensor], Hashable]:
     """Its dense tensors on the device. Batches have equal forms if they differ in nothing but the values of these."""
     tensors: list[Tensor] = []

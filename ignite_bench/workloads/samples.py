@@ -1,6 +1,7 @@
 """From the user's Dataset to batches on the CPU, in a loader worker or in the rank itself."""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from ignite_bench.common.units import whole
 from ignite_bench.workloads.factory import current_folder_importable, seeded
 from ignite_bench.workloads.source import Split
 from ignite_bench.workloads.workload import Workload
+
+MOST_PROBED, PROBE_SECONDS = 4096, 2
 
 
 class Rows(NamedTuple):
@@ -34,6 +37,13 @@ class Next(NamedTuple):
     skipped_before: int  # samples, which are other ranks'
     size: int
     skipped_after: int
+    seed: int
+
+
+class Probe(NamedTuple):
+    """The digests of a stream's first samples, as the worker that gets this request reads them."""
+
+    split: Split
     seed: int
 
 
@@ -81,13 +91,25 @@ class Server(Dataset[Answer]):
         with current_folder_importable():
             vars(self).update(cloudpickle.loads(state))
 
-    def __getitem__(self, request: Rows | Next) -> Answer:
+    def __getitem__(self, request: Rows | Next | Probe) -> Answer:
         with seeded(request.seed):
+            if isinstance(request, Probe):
+                return Answer(self._digests(request))
             samples, has_ended = (self._rows(request), False) if isinstance(request, Rows) else self._next(request)
             if not samples:
                 return Answer(has_ended=has_ended)
             batch = self._collate(samples) if self._collate else _collated(samples)
             return Answer(batch, len(samples), whole(self._count(batch)) if self._count else len(samples), has_ended)
+
+    def _digests(self, request: Probe) -> list[str]:
+        if hasattr(data := self._data[request.split], "set_epoch"):
+            data.set_epoch(0)
+        found, deadline = [], time.monotonic() + PROBE_SECONDS
+        for sample in islice(data, MOST_PROBED):
+            found.append(digest(sample))
+            if time.monotonic() > deadline:
+                break
+        return found
 
     def _rows(self, request: Rows) -> list[Any]:
         data = self._data[request.split]

@@ -106,6 +106,10 @@ class DataSource:
         """How long this process has waited for batches that are made on the host."""
         return 0.0
 
+    def blocked_seconds(self, since: float) -> float | None:
+        """How long a batch that was begun after that `perf_counter` has waited for storage. None if none was."""
+        return 0.0
+
     def state_dict(self) -> dict[str, Any]:
         """For checkpoints, in tensors and plain values."""
         return {}

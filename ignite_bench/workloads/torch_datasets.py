@@ -1,6 +1,7 @@
 """A torch Dataset as a DataSource. The order and the random draws follow from the seed, the epoch and the position."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
@@ -14,11 +15,13 @@ from ignite_bench.results.notices import notice
 from ignite_bench.results.records import DatasetFacts, Notice
 from ignite_bench.workloads.factory import is_stream, seeded
 from ignite_bench.workloads.nested import Counted, cloned, on_device
-from ignite_bench.workloads.samples import Answer, Next, Rows, Server, digest, seed_from
+from ignite_bench.workloads.samples import Answer, Next, Probe, Rows, Server, digest, seed_from
 from ignite_bench.workloads.source import DataSource, Shard, Split
 from ignite_bench.workloads.worker_pool import WorkerPool, workers_for_a_gpu
 from ignite_bench.workloads.workload import Workload
 
+SPLIT_FIELDS = {"train": "data", "test": "test_data"}
+FEWEST_SHARED = 3
 PROBED_SAMPLES = 4
 STREAM_STEPS = 100  # of an epoch, where the data has no length and does not end before
 
@@ -64,6 +67,13 @@ class DatasetSource(DataSource):
         self.shard, self._settings, self._readings = shard, shard.options, count()
         self._shared = [split for split in self._streams if self._is_the_same_on_all_ranks(split)]
         self._pool = WorkerPool(Server(self._workload), shard.options.num_workers, shard.device)
+        try:
+            for split in self._streams:
+                if split == "train" or shard.options.evaluate != "none":
+                    self._check_is_divided(split)
+        except BaseException:
+            self.close()
+            raise
 
     def train_batches(self, epoch: int) -> Iterator[Counted]:
         if "train" in self._streams:
@@ -85,6 +95,9 @@ class DatasetSource(DataSource):
 
     def waited_seconds(self) -> float:
         return self._pool.waited_seconds
+
+    def blocked_seconds(self, since: float) -> float | None:
+        return self._pool.blocked_seconds(since)
 
     def close(self) -> None:
         self._pool.close()
@@ -113,10 +126,8 @@ class DatasetSource(DataSource):
         )
         seeds = (seed_from(settings.seed, epoch, lap, number) for number in count())
         requests = (Next(split, reading, epoch, before * size, size, after * size, seed) for seed in seeds)
-        workers, ended, first = max(1, settings.num_workers), set(), None
+        workers, ended = max(1, settings.num_workers), set()
         for number, answer in enumerate(self._pool.answers(requests)):
-            if workers > 1 and number < 2 and answer.samples:
-                first = _check_differs(digest(answer.batch), first)
             if answer.samples:
                 yield answer
             if answer.has_ended:
@@ -131,17 +142,39 @@ class DatasetSource(DataSource):
         start = Server(self._workload)[Next(split, 0, 0, 0, PROBED_SAMPLES, 0, self._settings.seed)]
         return len(set(from_all_ranks(digest(start.batch)))) == 1
 
+    def _check_is_divided(self, split: Split) -> None:
+        """In whatever order they come, no two readers may get the same samples."""
+        settings, workers = self._settings, max(1, self._settings.num_workers)
+        has_ranks = settings.world_size > 1 and split not in self._shared
+        if workers == 1 and settings.world_size == 1:
+            return
+        requests = [Probe(split, seed_from(settings.seed, worker)) for worker in range(workers)]
+        readings = [list(answer.batch) for answer in self._pool.answers(requests)] if workers > 1 or has_ranks else []
+        if any(from_all_ranks(_overlap(readings))):
+            raise DataError(
+                f"Two loader workers read the same samples of {SPLIT_FIELDS[split]}, so the iterable dataset does "
+                "not divide itself among them. Use --num_workers 1, or let it go by torch.utils.data.get_worker_info()."
+            )
+        if has_ranks and _overlap(from_all_ranks([each for reading in readings for each in reading])):
+            raise DataError(
+                f"Two ranks read the same samples of {SPLIT_FIELDS[split]} in another order, so the iterable "
+                "dataset would count them twice. Let it divide itself by rank, or shuffle it alike on every rank."
+            )
+
     def _on_device(self, answer: Answer) -> Counted:
         return Counted(on_device(answer.batch, self.shard.device), answer.units)
 
 
-def _check_differs(own: str, other: str | None) -> str:
-    if own == other:
-        raise DataError(
-            "Two loader workers gave the same batch, so the iterable dataset does not divide itself among them. "
-            "Use --num_workers 1, or let it go by torch.utils.data.get_worker_info()."
-        )
-    return own
+def _overlap(readings: Sequence[Sequence[str]]) -> bool:
+    """Whether two of them share more samples than the repetitions within each can explain."""
+    counts = [Counter(reading) for reading in readings[:2]]
+    if len(counts) < 2:
+        return False
+    if len(counts[0]) > 1 and counts[0] == counts[1]:
+        return True
+    across = sum(count * counts[1][sample] for sample, count in counts[0].items())
+    within = sum(count * (count - 1) for each in counts for count in each.values())  # by chance, twice `across`
+    return across > within + FEWEST_SHARED
 
 
 def _length(data: Any) -> int | None:

@@ -7,9 +7,11 @@ import os
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from statistics import median_low
+from time import perf_counter, thread_time
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +22,7 @@ from torch.utils.data._utils import signal_handling
 from ignite_bench.common.errors import OutOfMemory, RunError
 from ignite_bench.handlers.memory import memory_kills
 from ignite_bench.machine.resources import RankShare
+from ignite_bench.machine.watchdog import print_stack_when_asked
 
 CLOSING_SECONDS = 1
 MOST_WORKERS = 16
@@ -32,15 +35,37 @@ class _Requests:
         yield from self.pending
 
 
+class _Timed(Dataset[Any]):
+    """Gives an answer with its start, and the time for which it was blocked: on storage, the network or a lock."""
+
+    def __init__(self, server: Dataset[Any]) -> None:
+        self._server = server
+
+    def __getitem__(self, request: Any) -> tuple[Any, float, float]:
+        start, busy = perf_counter(), _seconds_runnable()
+        answer = self._server[request]
+        return answer, start, perf_counter() - start - (_seconds_runnable() - busy)
+
+
+def _seconds_runnable() -> float:
+    """For which this thread has run, or has waited for a core. Only Linux tells the latter."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as counts:  # noqa: PTH123 (quicker than Path)
+            return thread_time() + int(counts.read().split()[1]) / 1e9
+    except OSError:
+        return thread_time()
+
+
 class WorkerPool:
     """`server[request]` gives the answer. With a count of 0, the work is done in this process."""
 
     def __init__(self, server: Dataset[Any], count: int, device: torch.device) -> None:
         self.waited_seconds = 0.0
+        self._blocked: deque[tuple[float, float]] = deque(maxlen=9)  # the latest answers' starts and waits
         self._requests = _Requests()
         self._memory_kills_before = memory_kills()
         self._loader = DataLoader(
-            server,
+            _Timed(server),
             batch_size=None,
             collate_fn=_unchanged,
             sampler=self._requests,
@@ -55,10 +80,16 @@ class WorkerPool:
     def answers(self, requests: Iterable[Any]) -> Iterator[Any]:
         self._requests.pending = requests
         asked_at = perf_counter()
-        for answer in self._answers():
+        for answer, start, blocked in self._answers():
+            self._blocked.append((start, blocked))
             self.waited_seconds += perf_counter() - asked_at
             yield answer
             asked_at = perf_counter()
+
+    def blocked_seconds(self, since: float) -> float | None:
+        """Of a typical batch that was begun after that `perf_counter`. None if there is none."""
+        recent = [blocked for start, blocked in self._blocked if start > since]
+        return median_low(recent) if recent else None
 
     def settle(self) -> None:
         """Starting a pass makes the DataLoader wait for each worker to finish what it has been given."""
@@ -105,6 +136,7 @@ class WorkerPool:
 
 def _end_like_a_forked_worker(_: int) -> None:
     """Python's shutdown would abort the process if the queue's thread were still copying a batch to shared memory."""
+    print_stack_when_asked()
     atexit.register(os._exit, 0)
     atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]  # removes its sockets first
 

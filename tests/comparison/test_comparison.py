@@ -222,7 +222,7 @@ def test_functions_of_one_name_are_told_apart_by_their_size():
     [
         (repeats(80, 81, 79), 3, ": over 5% slower"),
         (repeats(99, 100, 101), 0, "not over 5% slower"),
-        (repeats(96.9, 97, 97.1), 4, "repeats a side would settle it"),
+        (repeats(96.9, 97, 97.1), 4, "repeats a side would narrow the interval"),
         (repeats(50), 4, "no interval"),
         ([*repeats(200, 201), result(200, status="out_of_memory")], 3, "did not complete"),
         (repeats(200, 201, 202, status="running"), 3, "did not complete"),
@@ -234,15 +234,17 @@ def test_the_gate(new, exit_code, reason, capsys):
     assert reason in " ".join(capsys.readouterr().out.split())
 
 
-def test_the_number_of_repeats_is_the_first_that_would_settle_it():
-    base, new = (98, 100, 102), (95, 97, 99)
-    needed = int(re.search(r"About (\d+)", compare(repeats(*base), repeats(*new)).check(5).reasons[0])[1])
+@pytest.mark.parametrize("speed", [0.95, 0.97])
+def test_the_advised_repeats_halve_the_interval_wherever_the_estimate_lies(speed):
+    base = (98, 100, 102)
+    advice = compare(repeats(*base), repeats(*np.multiply(base, speed))).check(5).reasons[0]
+    needed = int(re.search(r"About (\d+)", advice)[1])
 
-    def is_settled(n):
-        sides = [(np.log(side).mean(), np.log(side).std(ddof=1), n) for side in (np.divide(new, 0.95), base)]
-        return stats.ttest_ind_from_stats(*sides[0], *sides[1], equal_var=False).pvalue < 0.05
+    def margin(n):
+        return stats.t.ppf(0.975, 2 * n - 2) * np.log(base).std(ddof=1) * (2 / n) ** 0.5
 
-    assert (is_settled(needed - 1), is_settled(needed)) == (False, True)
+    assert margin(needed) < margin(3) / 2 < margin(needed - 1)
+    assert "in turns" in advice
 
 
 def test_the_gate_matches_each_setting_of_two_folders():

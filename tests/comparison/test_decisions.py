@@ -58,7 +58,7 @@ def test_the_usual_level_would_not(script):
         ((109, 110, 111), "so it is faster.", "lr=2"),
         ((89, 90, 91), "so it is slower.", "lr=1"),
         ((99, 100, 101), "so they are the same within 3%.", None),
-        ((95, 104, 112), "more repeats would tell.", None),
+        ((95, 104, 112), "would narrow the interval to 2.5% either way.", None),
     ],
 )
 def test_a_verdict_is_one_of_four_and_only_a_shown_winner_is_named(new, words, winner):
@@ -76,11 +76,9 @@ def test_of_many_settings_none_is_named_while_two_cannot_be_told_apart():
 def test_the_further_repeats_are_the_fewest_that_would_tell():
     logs = np.log((1.0, 1.1, 1.2))
     verdict = compare(*in_turns((100, 100, 100), 100 * np.exp(logs))).verdict
-    total = 3 + int(re.search(r"About (\d+) more", verdict)[1])
-    assert [stats.t.ppf(0.975, n - 1) * logs.std(ddof=1) / n**0.5 < logs.mean() for n in (total - 1, total)] == [
-        False,
-        True,
-    ]
+    total = int(re.search(r"About (\d+) repeats", verdict)[1])
+    before, after = (stats.t.ppf(0.975, n - 1) * logs.std(ddof=1) / n**0.5 for n in (total - 1, total))
+    assert after < np.log(1.05) / 2 < before
 
 
 FAST = (199, 200, 201)

@@ -138,3 +138,47 @@ def test_the_chart_draws_a_predicted_point_hollow_and_with_its_range():
     assert [tuple(fill) == (1, 1, 1, 1) for fill in axes.collections[0].get_facecolors()] == [False, True]
     ends = [prediction.to_dicts()[1][f"samples_per_second_{end}"] for end in ("low", "high")]
     assert axes.lines[-1].get_ydata() == pytest.approx([100 * rate / (64 * 100) for rate in ends])
+
+
+def large_model(ranks=1, step_seconds=0.3, **options):
+    """6 GB of gradients, all ready at the end of the step."""
+    made = measured(ranks, step_seconds, **options)
+    made.gradients = {"bytes": [6000 * MB], "ready": [1.0]}
+    return made
+
+
+def efficiency(*runs, **options):
+    return predict(runs, **options).to_dicts()[-1]["efficiency"]
+
+
+def test_the_rate_within_a_node_follows_the_card_or_the_option():
+    h100 = large_model(environment={"devices": [{"name": "NVIDIA H100 80GB HBM3"}]})
+    assert efficiency(h100, ranks=8) == pytest.approx(0.3 / (0.3 + 1.75 * 6 / 420), rel=1e-3)
+    assert efficiency(large_model(), ranks=8, bus_bandwidth=100) == pytest.approx(
+        0.3 / (0.3 + 1.75 * 6 / 100), rel=1e-3
+    )
+    assert predict(h100, ranks=64).to_dicts()[0]["link_gbps_for_90_percent"] == pytest.approx(3200, rel=0.05)
+
+
+def test_between_two_nodes_the_gradients_cross_once():
+    one_crossing = 6 * 8 / 90
+    found = [efficiency(large_model(), ranks=ranks, bus_bandwidth=400) for ranks in (16, 24)]
+    assert found == pytest.approx([0.3 / (0.3 + factor * one_crossing) for factor in (1, 2 * 23 / 24)], rel=1e-3)
+
+
+def test_a_faster_link_never_gives_less_and_a_result_on_two_nodes_shows_its_own():
+    runs = [large_model(), large_model(16, 0.3 + 6 * 8 / (0.9 * 25))]
+    found = [efficiency(*runs, ranks=1024, link_gbps=link, bus_bandwidth=400) for link in (25, 100, 400, 1600)]
+    assert found == sorted(found)
+    assert efficiency(*runs, ranks=1024, bus_bandwidth=400) == pytest.approx(found[0], rel=3e-3)
+    assert "fits links of 25 Gb/s" in " ".join(str(predict(runs, bus_bandwidth=400)).split())
+
+
+def test_unlike_runs_do_not_calibrate():
+    with pytest.raises(ConfigError, match="differ in stock"):
+        predict([measured(1, 1, stock=True), measured(8, 0.3, stock=False)])
+    alone, sharing = measured(1, 1, threads=8), measured(8, 8, threads=1)
+    alone.config["device"] = sharing.config["device"] = "cpu"
+    assert efficiency(alone, sharing, ranks=64) == efficiency(alone, ranks=64)
+    assert "result on 8 ranks is left out" in " ".join(predict([alone, sharing]).warnings)
+    assert "333% of the ideal" in " ".join(predict([measured(1, 1), measured(8, 0.3)]).warnings)

@@ -89,7 +89,7 @@ def test_a_folder_takes_more_repeats_but_no_other_sweep(tiny_cifar):
         sweep(lr=0.5)
     with pytest.raises(ConfigError, match="larger than the training set"):
         sweep(batch_size=99, overwrite=True)
-    assert len(list(Path("out").iterdir())) == 2
+    assert len(list(Path("out").glob("*.json"))) == 2
     assert sweep(lr=0.5, overwrite=True) == [load(path) for path in Path("out").iterdir()]
     first[0].sweep = None
     first[0].save("out/mine.json")

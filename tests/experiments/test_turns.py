@@ -15,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import made_up
 import psutil
 import pytest
 import torch
@@ -30,8 +31,10 @@ from ignite_bench.handlers import ranks
 from ignite_bench.launch.placement import ONE_CHILD, Control
 from ignite_bench.launch.run import launch_run
 from ignite_bench.machine import devices
+from ignite_bench.machine.resources import OtherWork
 from ignite_bench.runner.run import run_rank
-from ignite_bench.runner.turns import Turns
+from ignite_bench.runner.turns import TurnLength, Turns
+from ignite_bench.workloads.worker_pool import WorkerPool
 
 SMALL = {"batch_size": 8, "max_epochs": 1, "device": "cpu", "threads": 1, "repeats": 1, "quiet": True}
 
@@ -88,9 +91,9 @@ def test_several_ranks_and_their_workers_wait_together(tiny_cifar):
     assert len(list(itertools.groupby(steps_taken()))) >= 2 + 5
 
 
-def here(trial, fields):
+def here(trial, fields=None):
     """A run that has the machine to itself needs no process of its own for what these tests show."""
-    placement = replace(ONE_CHILD, control=Control(fields=fields))
+    placement = replace(ONE_CHILD, control=Control(fields={**(fields or {}), "notices": list(trial.notices)}))
     with mock.patch("ignite_bench.launch.start.supervise", lambda job, config, *_: run_rank(config, *job.args[:2])):
         result = launch_run(trial.config, placement, trial.given_options, trial.sweep).result
     trial.keep(result)
@@ -191,3 +194,41 @@ def test_an_environment_that_lacks_a_package_is_named_with_the_remedy(monkeypatc
         DeviceError, match=r"--python bare cannot run .* lacks the package \w+.* bare/bin/python -m pip"
     ):
         ignite_bench.sweep(python=[environment("bare"), sys.executable])
+
+
+def test_a_loader_that_waits_lengthens_the_turn_and_one_that_computes_does_not():
+    class Server(torch.utils.data.Dataset):
+        def __getitem__(self, waits):
+            end = time.thread_time() + 0.02
+            while not waits and time.thread_time() < end:
+                pass
+            time.sleep(0.02 * waits)
+
+    def turn_ends(waits):
+        pool = WorkerPool(Server(), 0, torch.device("cpu"))
+        list(pool.answers([waits] * 5))
+        length = TurnLength(pool, "cpu")
+        return [length.is_over(seconds) for seconds in (0.2, 1.9, 1000)], len(length.notices)
+
+    assert (turn_ends(True), turn_ends(False)) == (([False, False, True], 1), ([True] * 3, 0))
+
+
+@pytest.mark.parametrize(
+    ("other_cores", "given", "expected"), [(1, None, [2] * 4), (0.1, None, [4] * 4), (1, 4, [4] * 4)]
+)
+def test_a_sweep_on_a_busy_machine_leaves_cores_free_and_says_so(other_cores, given, expected, monkeypatch, tiny_cifar):
+    def take_turns(trials, deadline):
+        found = []
+        for trial in trials:
+            fields = {"sweep": trial.sweep, "notices": list(trial.notices)}
+            found.append(made_up.result(100, fields=fields, threads=trial.config.threads or 4, device="cpu"))
+            trial.keep(found[-1])
+        return found
+
+    monkeypatch.setattr(turns, "take_turns", take_turns)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)))
+    monkeypatch.setattr(OtherWork, "mean_cores", lambda _: other_cores)
+    options = {"model": "small_models:tiny", "batch_size": 8, "device": "cpu", "quiet": True}
+    results = ignite_bench.sweep(tiny_cifar, lr=[1, 2], repeats=2, threads=given, **options).results
+    assert [run.config["threads"] for run in results] == expected
+    assert [len(run.notices) for run in results] == [threads == 2 for threads in expected]

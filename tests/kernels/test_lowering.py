@@ -110,11 +110,11 @@ def test_either_of_onednns_kernels_gives_the_values_and_the_count_of_a_1x1_convo
     torch.manual_seed(0)
     conv, input = nn.Conv2d(40, 24, 1), torch.randn(70, 40, 4, 4)
     exact = output_and_gradients(copy.deepcopy(conv).double(), input.double())
-    with FlopCounter() as counter:
+    with FlopCounter(nn.Identity()) as counter:
         actual = output_and_gradients(lowered(conv), input)
     for value, reference in zip(actual, exact, strict=True):
         assert (value - reference).norm() / reference.norm() < 5e-6
-    assert counter.flops == 3 * 2 * 70 * 16 * 40 * 24
+    assert counter.flops.hardware == 3 * 2 * 70 * 16 * 40 * 24
 
 
 @pytest.mark.parametrize(("kernel", "stride", "side"), [(1, 1, 4), (3, 1, 2), (3, 1, 8), (3, 2, 4)])
@@ -125,9 +125,9 @@ def test_products_rerouted_to_onednn_give_the_same_values_and_count(kernel, stri
     monkeypatch.setattr(products, "SHORTEST_SIDE", 64)
     for reroutes in (False, True):
         monkeypatch.setattr(products, "REROUTES", reroutes)
-        with FlopCounter() as counter:
+        with FlopCounter(nn.Identity()) as counter:
             actual = output_and_gradients(lowered(conv), input)
-        counts.add(counter.flops)
+        counts.add(counter.flops.hardware)
         for value, reference in zip(actual, exact, strict=True):
             assert (value - reference).norm() / reference.norm() < 5e-6
     assert len(counts) == 1

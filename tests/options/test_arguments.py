@@ -107,5 +107,5 @@ def test_they_are_stored_and_label_the_rows():
     comparison = ignite_bench.compare(ignite_bench.run(**options), ignite_bench.run(args="rate=3", **options))
     assert [row.label for row in comparison.rows] == ["rate=default", "rate=3"]
     assert comparison.check(fail_if_slower=5).reasons == [
-        "rate=3 does other work than rate=default: other --args. Give both the same."
+        "rate=3 does other work than rate=default: other --args. Give both the same, or use --allow_changes."
     ]

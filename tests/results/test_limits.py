@@ -172,11 +172,13 @@ def test_mfu_is_torchs_count_times_the_throughput_over_the_published_peak(warmup
     assert "of 67.0 TFLOP/s, the H100 SXM's published fp32 peak" in format_summary(result)
 
 
-def test_arithmetic_that_lowering_skips_is_not_counted(run):
+def test_arithmetic_that_lowering_skips_is_not_counted_to_hfu(run):
     def on_one_pixel():
         return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, 10, 3, padding=1), nn.Flatten())
 
-    plain, lowered = (run(model=on_one_pixel, lower_convs=on).arithmetic["flops_per_sample"] for on in (False, True))
+    plain, lowered = (
+        run(model=on_one_pixel, lower_convs=on).arithmetic["hardware_flops_per_sample"] for on in (False, True)
+    )
     # The library computes the output and the weight's gradient for nine taps. Lowering computes those and the input's
     # gradient, for the one tap that meets the pixel.
     assert (plain, lowered) == (2 * 2 * 3 * 10 * 9, 3 * 2 * 3 * 10)

@@ -28,9 +28,9 @@ def _brief(monkeypatch):
 
 
 def flops_of(function, *tensors):
-    with FlopCounter() as counter:
+    with FlopCounter(torch.nn.Identity()) as counter:
         function(*(tensor.requires_grad_() for tensor in tensors)).sum().backward()
-    return counter.flops
+    return counter.flops.hardware
 
 
 def test_a_plain_resnet_is_counted_as_torch_counts_it():

@@ -164,8 +164,9 @@ def test_the_loss_scale_changes_once_a_step_and_only_the_optimizer_that_overflow
         return loss
 
     result = train(partial(gan, step=overflowing), precision="amp-fp16", max_epochs=1)
-    assert scales[-9:] == [2**16] * 3 + [2**15] * 3 + [2**14] * 3
-    assert (moved[-3:], result.skipped_steps) == ([{"g"}] * 3, 3)
+    first = scales.index(2**14) - 6  # steps that are undone come before and after
+    assert scales[first : first + 9] == [2**16] * 3 + [2**15] * 3 + [2**14] * 3
+    assert (moved[first // 3 :][:3], result.skipped_steps) == ([{"g"}] * 3, 3)
 
 
 def test_optimizers_that_step_together_are_skipped_together():

@@ -156,6 +156,7 @@ def test_a_schedule_scales_each_group_of_the_workloads_optimizer_also_after_a_re
 
     job = {"lr_schedule": "linear", "max_epochs": 2, "epoch_length": 2, "warmup_steps": 0}
     run(partial(tagging, optimizer=optimizer), **job)
+    del rates[2]  # of the step that counts the arithmetic, which is undone
     assert rates[:4] == pytest.approx(np.outer([1, 0.75, 0.5, 0.25], [0.4, 0.8]))
 
 
@@ -299,3 +300,29 @@ def test_a_factory_gets_the_path_if_it_takes_one():
 def test_a_mistake_gets_its_remedy(workload, options, message):
     with pytest.raises((ConfigError, DataError), match=message):
         run(workload, **options)
+
+
+class Shuffled(torch.utils.data.IterableDataset):
+    def __init__(self, count, divides=False, kinds=None):
+        self.count, self.divides, self.kinds = count, divides, kinds or count
+
+    def __iter__(self):
+        rows = range(torch.distributed.get_rank(), self.count, 2) if self.divides else range(self.count)
+        return (torch.tensor([float(row % self.kinds)]) for row in random.Random().sample(rows, len(rows)))
+
+
+def shuffled_on_a_rank(monkeypatch, **stream):
+    workload = Workload(
+        nn.Linear(1, 1), [torch.ones(1)] * 64, lambda model, batch: model(batch).mean(), test_data=Shuffled(**stream)
+    )
+    try:
+        return run_here(workload=workload, backend="gloo", device="cpu", quiet=True).metrics["test"]["samples"]
+    except DataError as error:
+        return str(error)
+
+
+def test_ranks_that_read_the_same_samples_in_another_order_are_refused(two_ranks):
+    for count in (64, 50_000):
+        assert "Two ranks read the same samples of test_data" in two_ranks(shuffled_on_a_rank, count=count)[0]
+    for kinds in (None, 3, 201):  # data may repeat itself
+        assert two_ranks(shuffled_on_a_rank, count=2000, divides=True, kinds=kinds)[0] == 2000

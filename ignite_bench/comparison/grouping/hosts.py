@@ -1,13 +1,13 @@
 """--by host: each node against its like peers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ignite_bench.common import units
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.common.text import few
-from ignite_bench.comparison.gate import GATES, PASSED, REGRESSED, UNDECIDED, Check
+from ignite_bench.comparison.gate import GATES, PASSED, REGRESSED, UNDECIDED, Check, Finding, worst_of
 from ignite_bench.comparison.grouping.readings import (
     Peers,
     Reading,
@@ -19,8 +19,10 @@ from ignite_bench.comparison.grouping.readings import (
 )
 from ignite_bench.comparison.outliers import FEWEST_FOR_A_SPREAD, TOLERANCE, Judgement, judge
 from ignite_bench.comparison.page import Block, Page, Point, table_of
+from ignite_bench.comparison.sides import CUT_SHORT, is_stale, latest_session
 from ignite_bench.options.option import parse_option
 from ignite_bench.results.builder import HOST_VARIABLE
+from ignite_bench.results.labels import host_of
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 
@@ -46,26 +48,15 @@ class Member(NamedTuple):
 class Fleet(Page):
     groups: list[Peers]
     faults: list[str]
+    gaps: list[str]  # why the results may not show the whole fleet as it is now
 
     def check(self, fail_if_slower: float) -> Check:
         """3 if a host is over that many percent slower than its peers or has failed, and 4 if that cannot be told."""
         limit = parse_option("fail_if_slower", GATES["fail_if_slower"][0], fail_if_slower) / 100
-        findings = [(REGRESSED, fault) for fault in self.faults]
+        findings = [Finding(REGRESSED, fault) for fault in self.faults] + [Finding(UNDECIDED, gap) for gap in self.gaps]
         for peers in self.groups:
-            members, judged = _judged(peers, limit)
-            bad = [member.name for member in members if member.standing in ("slow", FAILED)]
-            unsure = [m.name for m in members if m.standing == "cannot tell" and (m.gap or 0) <= 0]
-            if bad:
-                findings.append(
-                    (REGRESSED, f"{peers.title}: over {limit:.0%} slower or failed: {few(bad, MOST_NAMED)}.")
-                )
-            elif unsure or not judged or not _is_sensitive(members, judged, limit):
-                who = few(unsure, MOST_NAMED) or "a host"
-                text = f"cannot tell whether {who} is over {limit:.0%} slower. Add repeats, longer runs or hosts."
-                findings.append((UNDECIDED, f"{peers.title}: {text}"))
-        codes = {code for code, _ in findings}
-        reasons = [text for _, text in findings] or [f"No host is over {limit:.0%} slower than its peers."]
-        return Check(REGRESSED if REGRESSED in codes else max(codes, default=PASSED), reasons)
+            findings += [Finding(code, f"{peers.title}: {text}") for code, text in _against_the_limit(peers, limit)]
+        return worst_of(findings or [Finding(PASSED, f"No host is over {limit:.0%} slower than its peers.")])
 
 
 def by_host(runs: Sequence[RunResult]) -> Fleet:
@@ -79,27 +70,84 @@ def by_host(runs: Sequence[RunResult]) -> Fleet:
         sentences += _sentences(peers, members, names_the_work=len(groups) > 1)
     faults = [fault for run in named if run.examination for fault in run.examination["faults"]]
     hosts = len({reading.host for peers in groups for reading in peers.readings})
+    all_normal = f"No host stands out from its peers by over {TOLERANCE:.0%}."
     left_out = {
         "without a host": len(runs) - len(named),
         "that did not finish": sum(run.status in ("running", "interrupted") for run in named),
     }
     return Fleet(
         heading=f"A fleet of {units.count(hosts, 'host')}",
-        sentences=[*sentences, *faults[:MOST_NAMED]] or [f"No host stands out from its peers by over {TOLERANCE:.0%}."],
+        sentences=[*sentences, *faults[:MOST_NAMED]] or [all_normal if hosts else "No run has finished."],
         blocks=blocks,
         records=records,
         method=METHOD,
         warnings=[f"Left out: {units.count(count, 'result')} {words}." for words, count in left_out.items() if count],
         groups=groups,
         faults=faults,
+        gaps=list(_gaps(runs, hosts)),
     )
+
+
+def _gaps(runs: Sequence[RunResult], hosts: int) -> Iterator[str]:
+    if unfinished := {str(host_of(run)): run.status for run in runs if run.status in CUT_SHORT}:
+        names = few([f"{host} ({status})" for host, status in unfinished.items()], MOST_NAMED)
+        yield f"A run did not finish on {names}. Run it again, and remove that result."
+    if nameless := sum(not run.host for run in runs):
+        yield f"No host is named in {units.count(nameless, 'result')}. Measure them anew, or leave them out."
+    if stale := dict.fromkeys(str(host_of(run)) for run in runs if is_stale(run)):
+        yield (
+            f"The last sweep on {few(stale, MOST_NAMED)} measured nothing, so its runs are old. Let it run, with "
+            "--overwrite."
+        )
+    if not hosts:
+        yield "No run has finished, so there is no fleet to judge."
+
+
+def _against_the_limit(peers: Peers, limit: float) -> Iterator[tuple[int, str]]:
+    members, judged = _judged(peers, limit)
+    slower = f"over {limit:.0%} slower"
+    if bad := [member.name for member in members if member.standing in ("slow", FAILED)]:
+        yield REGRESSED, f"{slower} or failed: {few(bad, MOST_NAMED)}."
+    if not judged:
+        return
+    # The median itself is slow where most hosts are.
+    faster = [member for member in members if member.value and judged.reference < (1 - limit) * member.value]
+    fast = [member for member in faster if member.standing == "fast"]
+    if len(fast) > 1:
+        behind = [m.name for m in members if m.value and m.value < (1 - limit) * min(each.value or 0 for each in fast)]
+        yield REGRESSED, f"{few(behind, MOST_NAMED)} are {slower} than {few([each.name for each in fast], MOST_NAMED)}."
+    elif fast or len(faster) > 1:
+        names = few([each.name for each in faster], MOST_NAMED)
+        yield UNDECIDED, f"most hosts seem {slower} than {names}. See what differs there, or add hosts like it."
+    least = (1 - limit) * judged.reference
+    if dropped := [name for name, own in _by_name(peers).items() if name not in bad and _has_dropped(own, least)]:
+        yield (
+            UNDECIDED,
+            f"the latest run of {few(dropped, MOST_NAMED)} is {slower}, though not its earlier ones. Repeat it.",
+        )
+    unsure = [member.name for member in members if member.standing == "cannot tell" and (member.gap or 0) <= 0]
+    if not bad and len(fast) < 2 and (unsure or not _is_sensitive(members, judged, limit)):
+        who = few(unsure, MOST_NAMED) or "a host"
+        yield UNDECIDED, f"cannot tell whether {who} is {slower}. Add repeats, longer runs or hosts."
+
+
+def _has_dropped(readings: Sequence[Reading], least: float) -> bool:
+    """Whether its latest session is below that, and has earlier ones to hide among."""
+    timed = [reading for reading in readings if reading.value]
+    latest = {id(run) for run in latest_session([reading.run for reading in timed])}
+    return len(latest) < len(timed) and level_of([each for each in timed if id(each.run) in latest]) < least
+
+
+def _by_name(peers: Peers) -> dict[str, list[Reading]]:
+    by_name: dict[str, list[Reading]] = {}
+    for reading in peers.readings:
+        by_name.setdefault(" ".join(filter(None, (reading.host, reading.device))), []).append(reading)
+    return by_name
 
 
 def _judged(peers: Peers, tolerance: float) -> tuple[list[Member], Judgement | None]:
     """The slowest first."""
-    by_name: dict[str, list[Reading]] = {}
-    for reading in peers.readings:
-        by_name.setdefault(" ".join(filter(None, (reading.host, reading.device))), []).append(reading)
+    by_name = _by_name(peers)
     timed = {name: own for name, own in by_name.items() if values_of(own)}
     judged = judge([values_of(own) for own in timed.values()], tolerance) if timed else None
     verdicts = dict(zip(timed, zip(judged.gaps, judged.standings, strict=True), strict=True)) if judged else {}

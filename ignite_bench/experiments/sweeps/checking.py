@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ignite_bench.common.errors import BenchError, CheckpointError
+from ignite_bench.common.errors import BenchError, CheckpointError, Hang
 from ignite_bench.common.files import expanded
 from ignite_bench.experiments.sweeps.folder import result_path
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep, setting_words
@@ -16,12 +16,13 @@ from ignite_bench.machine.apex_install import check_apex
 from ignite_bench.machine.devices import select_device
 from ignite_bench.machine.resources import RankShare, usable_cores
 from ignite_bench.machine.torch_state import torch_state
+from ignite_bench.machine.watchdog import Watchdog
 from ignite_bench.options.callables import identity
 from ignite_bench.options.config import RunConfig, options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.results.records import Record
 from ignite_bench.runner.checkpointing.folder import holds_checkpoint
-from ignite_bench.runner.resolution import resolve
+from ignite_bench.runner.resolution import resolve, with_precision_of
 from ignite_bench.training.passes.choosing import choose_passes
 from ignite_bench.training.passes.table import PASSES
 from ignite_bench.workloads.model import checked_model
@@ -45,7 +46,10 @@ def _check_in_this_process(sweep: Sweep, python: str | None, _: object = None) -
     checker, models = _Checker(partial(sweep.command, on_cpu_ranks)), []
     for config, setting, its_python in zip(sweep.configs, sweep.settings, sweep.pythons, strict=True):
         try:
-            models += [checker.check(config)] if its_python == python else []
+            with Watchdog(config.timeout or sweep.timeout).watching():
+                models += [checker.check(config)] if its_python == python else []
+        except Hang:  # its first run will show that, and the others go on
+            models.append({"parameters": None, "model_fingerprint": None})
         except BenchError as error:
             if not sweep.swept:
                 raise
@@ -91,5 +95,7 @@ class _Checker:
             with torch_state(RunConfig(), share.device):
                 model, self._models[trial], _ = checked_model(workload, settings, share.device)
                 if asked_for:  # a default is never refused
-                    choose_passes(model, workload, settings, asked, share.device)
+                    choose_passes(
+                        model, workload, with_precision_of(model, workload, asked, settings), asked, share.device
+                    )
         return self._models[trial]

@@ -60,10 +60,8 @@ def note_whether_it_measures(folder: Path, measures: bool) -> None:
     with suppress(OSError):
         if measures:
             (folder / NOTHING_NEW).unlink(missing_ok=True)
-        else:
-            (folder / NOTHING_NEW).write_text(
-                "The last sweep into this folder found it complete, and measured nothing.\n"
-            )
+        elif any(folder.glob("*.json")):
+            (folder / NOTHING_NEW).write_text("The last sweep into this folder measured nothing.\n")
 
 
 def result_path(run: PlannedRun, folder: Path) -> Path:

@@ -21,8 +21,8 @@ from ignite_bench.launch.interpreters import Interpreter
 from ignite_bench.launch.placement import Placement, from_torchrun, slurm_master
 from ignite_bench.launch.rendezvous import Rendezvous
 from ignite_bench.launch.slurm import current_step, launcher_number
-from ignite_bench.launch.supervisor import DEFAULT_TIMEOUT
 from ignite_bench.options.config import RunConfig
+from ignite_bench.options.declarations import DEFAULT_TIMEOUT
 
 TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 ENDED, BROKEN_OFF = "ended", "broken off"

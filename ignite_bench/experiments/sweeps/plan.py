@@ -18,12 +18,14 @@ from ignite_bench.options import arguments
 from ignite_bench.options.callables import bound_arguments, is_from_python, python_name
 from ignite_bench.options.command_line import as_typed, command_line
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with, without
+from ignite_bench.options.declarations import DEFAULT_TIMEOUT
 from ignite_bench.options.kinds import Integer, Number, Switch, Text
 from ignite_bench.options.option import Option, Trait, find_option, parse_option
 from ignite_bench.results.records import Record, SweepPlace
 
 DEFAULT_REPEATS = 3
 DEFAULT_BUDGET = 600
+SHORTEST_TIMEOUT = 60
 USUAL_MOST_RUNS = 1000
 OWN_OPTIONS = {
     "repeats": Option(Integer(1), f"Runs of each combination. Default: {DEFAULT_REPEATS}."),
@@ -101,6 +103,11 @@ class Sweep:
     def shared(self) -> RunConfig:
         """For the options that are never swept."""
         return self.configs[0]
+
+    @property
+    def timeout(self) -> float:
+        """For a run that is given none. A side that hangs must not use up many times the budget."""
+        return min(DEFAULT_TIMEOUT, max(SHORTEST_TIMEOUT, self.budget or math.inf))
 
     @property
     def id(self) -> str:

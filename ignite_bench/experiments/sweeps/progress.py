@@ -26,7 +26,7 @@ class SweepProgress:
 
     def warn(self, text: str) -> None:
         """Also under --quiet."""
-        show(printable(f"Warning: {text}"), sys.stderr)
+        show("\n".join(map(printable, f"Warning: {text}".splitlines())), sys.stderr)
 
     def announce(self, folder: Path | None) -> None:
         runs = (

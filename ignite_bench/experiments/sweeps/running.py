@@ -35,6 +35,7 @@ from ignite_bench.launch.interpreters import Interpreter, other_interpreter
 from ignite_bench.launch.start import check_other_outputs
 from ignite_bench.options.callables import is_from_python
 from ignite_bench.options.config import RunConfig
+from ignite_bench.options.declarations import DEFAULT_TIMEOUT
 
 Interpreters = dict[str | None, Interpreter]
 
@@ -53,6 +54,9 @@ def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison | None:
     sweep = on_these_nodes(sweep, allocation)
     has_callables = any(is_from_python(config.subject) for config in sweep.configs)
     with StopSignals().caught(), ExitStack() as cleanup:
+        folder = folder or (expanded(sweep.shared.output) if sweep.shared.output else None)
+        if folder and (allocation is None or allocation.nodes.has_rank_0):
+            note_whether_it_measures(folder, False)  # until it does, as it may yet be refused
         names = dict.fromkeys(filter(None, sweep.pythons))
         interpreters: Interpreters = {
             name: cleanup.enter_context(other_interpreter(name, has_callables)) for name in names
@@ -61,7 +65,6 @@ def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison | None:
         if nodes and not nodes.leads:
             nodes.follow(sweep, interpreters)
             return None
-        folder = folder or (expanded(sweep.shared.output) if sweep.shared.output else None)
         return _lead(sweep, folder, interpreters, nodes, deadline)
 
 
@@ -79,7 +82,6 @@ def _lead(
         progress.warn(
             f"{folder} already holds the whole sweep, so nothing is measured now. --overwrite measures again."
         )
-        note_whether_it_measures(Path(folder or ""), False)
         return _compare(finished)
     if folder:
         check_checkpoints_are_own(pending, folder)
@@ -92,7 +94,9 @@ def _lead(
             clear(folder)
         note_whether_it_measures(folder, True)
     progress.announce(folder)
-    repeats = Repeats(sweep.turns, partial(_trial, folder, interpreters, finished, nodes), progress)
+    repeats = Repeats(
+        sweep.turns, list(finished.values()), partial(_trial, sweep, folder, interpreters, finished, nodes), progress
+    )
     if nodes and nodes.size > 1 and sweep.turns and len(sweep.configs) > 1:
         repeats.give_up_turns("they span several nodes")
     try:
@@ -130,11 +134,19 @@ def _rounds(sweep: Sweep, finished: Finished, deadline: float, progress: SweepPr
 
 
 def _trial(
-    folder: Path | None, interpreters: Interpreters, finished: Finished, nodes: SweepNodes | None, run: PlannedRun
+    sweep: Sweep,
+    folder: Path | None,
+    interpreters: Interpreters,
+    finished: Finished,
+    nodes: SweepNodes | None,
+    run: PlannedRun,
 ) -> Trial:
     keep = partial(finished.__setitem__, run.place)
     given, interpreter = run.config.given_options(), interpreters.get(run.python)
-    trial = Trial(_with_files(run, folder), run.label, given, run.tag, interpreter, keep)
+    config = _with_files(run, folder)
+    if sweep.timeout < DEFAULT_TIMEOUT:
+        config = config.with_defaults({"timeout": sweep.timeout})
+    trial = Trial(config, run.label, given, run.tag, interpreter, keep)
     return nodes.announce(trial) if nodes else trial
 
 

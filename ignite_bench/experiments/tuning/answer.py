@@ -11,6 +11,7 @@ from ignite_bench.common.text import printable, wrapped
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.intervals import Estimate, next_value
 from ignite_bench.comparison.rows import Row, decimals_for
+from ignite_bench.comparison.sides import pads_otherwise
 from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments.sweeps.plan import setting_words
 from ignite_bench.experiments.tuning.folder import ANSWER
@@ -200,6 +201,8 @@ class Tuning:
             setting = setting_words({name: value for name, value in then.items() if name != "batch_size"})
             where = f", measured with {setting or 'no other change'}" if then != now else ""
             sentences.append(f"The smallest batch within 5% of the best rate is {self.knee:,} ({rates}){where}.")
+        if pads_otherwise(self._rows[self._chosen].side, self._rows[0].side):
+            sentences.append("The count includes padding, which changes with the batch, so gains are in whole samples.")
         if largest := self._findings.largest_batch:
             sentences.append(f"The largest batch that ran is {largest.size:,}; {_limit_words(largest)}.")
         return sentences

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ignite_bench.common.errors import RunError
 from ignite_bench.experiments.tuning.answer import NO_TIME
 from ignite_bench.experiments.tuning.folder import Trials
-from ignite_bench.experiments.tuning.knobs import Changes, speed
+from ignite_bench.experiments.tuning.knobs import Changes, gain_over, speed
 from ignite_bench.experiments.tuning.trial_runner import (
     MemoryLine,
     TrialRunner,
@@ -44,7 +44,7 @@ class Candidates:
         if failed := next((result for result in own.values() if not speed(result)), None):
             cause = "out of memory" if failed.status == "out_of_memory" else str(failed.error).splitlines()[0]
             return Speedup(races=len(own), cause=cause.rstrip("."))
-        gains = [speed(own[number]) / speed(leaders[number]) for number in own if number in leaders]
+        gains = [gain_over(own[number], leaders[number]) for number in own if number in leaders]
         return Speedup(geometric_mean(gains), len(gains)) if gains else Speedup(cause=NO_TIME)
 
     def race(self, leader: Changes, settings: Sequence[Changes], races: int, spare: float) -> list[Speedup]:
@@ -95,7 +95,7 @@ class Candidates:
         for side, result in zip(sides, results, strict=True):
             self.trials.add("search", result, side, number)
         for side, result in zip(sides[1:], results[1:], strict=True):
-            gain = speed(result) / speed(results[0])
+            gain = gain_over(result, results[0])
             budget.say(f"  {label_of(side)}: {f'{gain:.2f}x' if gain else self.speedup(sides[0], side).cause}")
 
     def _batch(self, changes: Changes) -> int:

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ignite_bench.comparison.sides import WHOLE_SAMPLES, rows_per_second
 from ignite_bench.options.config import StoredOptions
 from ignite_bench.options.rules import obstacle_to_capture
+from ignite_bench.results.labels import unit_of
 from ignite_bench.results.records import Record
 from ignite_bench.results.result import RunResult
 
@@ -38,7 +40,7 @@ class Position:
         parts: Record = dict(self.start.diagnosis or {})
         if not parts:
             return 1.0
-        gain = speed(self.leader) / speed(self.start)
+        gain = gain_over(self.leader, self.start)
         return float((parts[part] - (parts[less] if less else 0)) / parts["run_seconds"] * max(gain, 1))
 
 
@@ -49,6 +51,14 @@ class Knob(NamedTuple):
 
 def speed(result: RunResult) -> float:
     return (result.summary["samples_per_second"] or 0.0) if result.status == "completed" else 0.0
+
+
+def gain_over(result: RunResult, leader: RunResult) -> float:
+    """A larger batch may pad more, and the workload may count that. So between batch sizes, whole samples count."""
+    is_other_batch = result.options.batch_size != leader.options.batch_size
+    if speed(result) and is_other_batch and unit_of(result) not in WHOLE_SAMPLES:
+        return rows_per_second(result) / rows_per_second(leader)
+    return speed(result) / speed(leader)
 
 
 def _precisions(at: Position) -> Moves:

@@ -8,6 +8,7 @@ from ignite_bench.common.errors import CheckpointError
 from ignite_bench.options.command_line import as_typed
 from ignite_bench.options.config import MAY_BE_OPEN, UNSET, options_with, without
 from ignite_bench.options.option import Trait
+from ignite_bench.options.precisions import BY_TYPE_OF_WEIGHTS
 from ignite_bench.results.labels import hardware_words
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice, Record
@@ -22,6 +23,9 @@ def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
         del before[name]
     for name in left_to_a_trial(earlier, now):  # another release or device may take other passes
         del before[name]
+    if "precision" not in given and before["precision"] == "fp32" and after["precision"] in BY_TYPE_OF_WEIGHTS.values():
+        # Earlier releases called a model that comes in a half type fp32.
+        before |= {name: after[name] for name in ("precision", "keep_batchnorm_fp32")}
     is_scheduled = before["lr_schedule"] != "constant"
     if not is_scheduled and after["max_epochs"] >= before["max_epochs"]:
         del before["max_epochs"]

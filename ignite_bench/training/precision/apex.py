@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ignite_bench.machine.apex_install import import_from_apex
 from ignite_bench.options.declarations import PrecisionSettings
 from ignite_bench.options.precisions import PRECISIONS
-from ignite_bench.training.precision.half_model import cast_at_its_boundary
+from ignite_bench.training.precision.half_model import cast_at_its_boundary, half_type_of, widen
 from ignite_bench.training.precision.policy import Precision, clip
 
 
@@ -19,6 +19,8 @@ class ApexPrecision(Precision):
     def __init__(self, model: nn.Module, settings: PrecisionSettings, device: torch.device, is_captured: bool) -> None:
         self.settings, self._amp = settings, import_from_apex("amp")
         self.device, self._skipped_steps, self._has_overflowed = device, 0, False
+        if half_type_of(model):
+            widen(model, only_trained=False)  # Apex takes only an fp32 model
         self.weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if PRECISIONS[settings.precision].casts_model:  # Apex's own casts go around the whole loss, and see no tensor
             cast_at_its_boundary(model, torch.float16)

@@ -1,5 +1,6 @@
 """A model whose parameters are in the half type, as under Apex's O2."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ignite_bench.training.fused import weights_of
 from ignite_bench.workloads.model import callable_parts
 from ignite_bench.workloads.objective import cast_floats
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 class HalfBatchNorm2d(nn.BatchNorm2d):
@@ -24,6 +27,24 @@ class HalfBatchNorm2d(nn.BatchNorm2d):
         return functional.batch_norm(
             input, self.running_mean, self.running_var, weight, bias, self.training, self.momentum, self.eps
         )
+
+
+def half_type_of(model: nn.Module) -> torch.dtype | None:
+    """If most of its weights already have one."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+            sizes[parameter.dtype] += parameter.numel()
+    return next((dtype for dtype, _ in sizes.most_common(1) if dtype in HALF_TYPES), None)
+
+
+def widen(model: nn.Module, only_trained: bool) -> None:
+    """To fp32. Under autocast, frozen weights may stay as they are, as a base model's do beside its adapters."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.dtype in HALF_TYPES and (tensor.requires_grad or not only_trained):
+            tensor.data = tensor.data.float()
+    if not only_trained:
+        cast_at_its_boundary(model, torch.float32)
 
 
 def cast_model(model: nn.Module, half_type: torch.dtype, keep_batchnorm_fp32: bool) -> None:

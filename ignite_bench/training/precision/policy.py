@@ -15,7 +15,14 @@ from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
 from ignite_bench.training.fused import weights_of
 from ignite_bench.training.precision.emulation import EmulatedHalf
-from ignite_bench.training.precision.half_model import MasterWeights, cast_at_its_boundary, cast_model, fp32_batch_norms
+from ignite_bench.training.precision.half_model import (
+    MasterWeights,
+    cast_at_its_boundary,
+    cast_model,
+    fp32_batch_norms,
+    half_type_of,
+    widen,
+)
 from ignite_bench.workloads.objective import Call, Forward
 
 FIRST_DYNAMIC_SCALE = 2.0**16
@@ -38,14 +45,29 @@ class Precision:
         self._scaler = LossScaler(settings.loss_scale, device)
 
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        given_type = half_type_of(model)
+        is_as_given = (
+            spec.casts_model and given_type == half_type and not (spec.master_weights or settings.keep_batchnorm_fp32)
+        )
+        if given_type and not is_as_given and (spec.master_weights or not spec.casts_model):
+            widen(model, only_trained=bool(half_type))
+            self.notices = (
+                notice("weights_widened", given=str(given_type).removeprefix("torch."), precision=settings.precision),
+            )
         fp32_values = [parameter.data for parameter in parameters]
-        if half_type and spec.casts_model:
+        if half_type and spec.casts_model and not is_as_given:
             cast_model(model, half_type, bool(settings.keep_batchnorm_fp32))
             cast_at_its_boundary(model, half_type)
             if not settings.keep_batchnorm_fp32 and (kinds := fp32_batch_norms(model)):
-                self.notices = (notice("fp32_batch_norm", classes=kinds),)
+                self.notices += (notice("fp32_batch_norm", classes=kinds),)
         self._masters = MasterWeights(parameters, fp32_values if spec.master_weights else parameters)
         self.weights = self._masters.weights
+
+    @property
+    def needs_autocast(self) -> bool:
+        """Whether a model that is called outside `autocast` would run at another precision."""
+        spec = PRECISIONS[self.settings.precision]
+        return bool(spec.half_type and (self.settings.emulate or not spec.casts_model))
 
     def adopt(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Call it before the model is wrapped for gradient sync."""

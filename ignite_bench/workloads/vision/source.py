@@ -139,6 +139,9 @@ class ImageSource(DataSource):
     def waited_seconds(self) -> float:
         return self._workers.waited_seconds
 
+    def blocked_seconds(self, since: float) -> float | None:
+        return self._workers.blocked_seconds(since)
+
     def state_dict(self) -> dict[str, list[str]]:
         return {"skipped": sorted(self._workers.faults)}
 
