@@ -48,7 +48,7 @@ def main(path: str, output: str | None = None) -> None:
             trace = Path(scratch, "trace.json")
             figures = Ours(work.ours(str(path), steps=6).options | {"trace": str(trace)}).run(seed=0)
             totals = seconds_by_kind(json.loads(trace.read_text())["traceEvents"])
-        steps[name] = {"mfu": figures["mfu"], "seconds": {kind: total / TRACED_STEPS for kind, total in totals.items()}}
+        steps[name] = {"hfu": figures["hfu"], "seconds": {kind: total / TRACED_STEPS for kind, total in totals.items()}}
         print(name, steps[name], flush=True)
     store(output, {"steps": steps}, on_cpu=True)
 

@@ -191,8 +191,8 @@ def operators() -> str:
     for name, step in steps.items():
         total = sum(step["seconds"].values())
         shares = (f"{seconds / total:.0%}" for seconds in step["seconds"].values())
-        rows.append([name, f"{total:.2f}", *shares, f"{step['mfu']:.0%}"])
-    return table(f"work | seconds a step | {' | '.join(next(iter(steps.values()))['seconds'])} | MFU", rows)
+        rows.append([name, f"{total:.2f}", *shares, f"{step['hfu']:.0%}"])
+    return table(f"work | seconds a step | {' | '.join(next(iter(steps.values()))['seconds'])} | HFU", rows)
 
 
 def indexing() -> str:
