@@ -136,16 +136,23 @@ def _partners(base: Sequence[Row], new: Sequence[Row], allowed: Collection[str])
 
 
 def _with_latest(gate: Callable[[Row, Row, float], Finding], base: Row, new: Row, limit: float) -> Finding:
-    """Earlier days' runs in NEW must not outvote today's."""
-    finding, latest = gate(base, new, limit), latest_session(new.side.timed)
-    if finding.code == REGRESSED or len(latest) == len(new.side.timed):
+    """Earlier runs, on either side, must not outvote the latest."""
+    finding, latest_base, latest_new = gate(base, new, limit), _latest_of(base), _latest_of(new)
+    if finding.code == REGRESSED:
         return finding
-    label = (
-        f"The latest of {new.label} ({units.count(len(latest), 'run')} of {len(new.side.timed)}, from "
-        f"{latest[0].started_at[:10]})"
-    )
-    own = gate(base, replace(new, side=replace(new.side, runs=latest), label=label), limit)
-    return own if own.seems_worse else finding
+    if latest_base is not base and (own := gate(latest_base, latest_new, limit)).code == REGRESSED:
+        return own
+    if latest_new is not new and (own := gate(base, latest_new, limit)).seems_worse:
+        return own
+    return finding
+
+
+def _latest_of(row: Row) -> Row:
+    latest, count = latest_session(row.side.timed), len(row.side.timed)
+    if len(latest) == count:
+        return row
+    label = f"{row.label} (its latest {units.count(len(latest), 'run')} of {count}, from {latest[0].started_at[:10]})"
+    return replace(row, side=replace(row.side, runs=latest), label=label)
 
 
 def _unfinished(new: Row) -> Finding | None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import pairwise
 from statistics import fmean, geometric_mean
 from typing import Any
 
@@ -25,7 +26,7 @@ INCIDENTAL = {"platform", "CUDA_VISIBLE_DEVICES"}  # facts of the machine in whi
 NOTHING_NEW = ".nothing-new"  # a file in the folder of a sweep whose last command measured nothing
 WHOLE_SAMPLES = {"images", "samples"}  # units that compare with each other
 SAME_SAMPLE_SIZE = 0.02
-SESSION_BREAK_SECONDS = 3600
+SESSION_BREAK_SECONDS = 600
 CUT_SHORT = ("interrupted", "running")
 _BEFORE_THEY_EXISTED = dict.fromkeys(options_with(Trait.FORMERLY_OFF), False)
 
@@ -196,12 +197,16 @@ def started(run: RunResult) -> float:
 def latest_session(runs: Sequence[RunResult]) -> list[RunResult]:
     """The last run, and those that lead up to it with no long break."""
     ordered = sorted(runs, key=started)
-    breaks = (
-        n
-        for n in range(len(ordered) - 1, 0, -1)
-        if started(ordered[n]) - started(ordered[n - 1]) > SESSION_BREAK_SECONDS
-    )
-    return ordered[next(breaks, 0) :]
+    breaks = [number for number, pair in enumerate(pairwise(ordered), 1) if _is_a_break(*pair)]
+    return ordered[max(breaks, default=0) :]
+
+
+def _is_a_break(earlier: RunResult, later: RunResult) -> bool:
+    if earlier.sweep and later.sweep and earlier.path and later.path and earlier.path.parent == later.path.parent:
+        longest = 6 * SESSION_BREAK_SECONDS  # its other settings ran between the two
+    else:
+        longest = SESSION_BREAK_SECONDS
+    return started(later) - started(earlier) - sum(earlier.step_seconds) > longest
 
 
 def settings_of(run: RunResult) -> Record:

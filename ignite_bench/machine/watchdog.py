@@ -20,7 +20,8 @@ TICK_SECONDS = 0.1
 GRACE_SECONDS = 5
 SHOWN_FRAMES = 6
 # These take no step for a long time, and say nothing meanwhile.
-PATIENT_WITH = ("/torch/_inductor/", "/torch/_dynamo/convert_frame", "/ignite_bench/workloads/vision/datasets/opening")
+PATIENT_WITH = ("/_inductor/compile_fx", "/_dynamo/convert_frame", "/ignite_bench/workloads/vision/datasets/opening")
+FACTORY = "/ignite_bench/workloads/factory"  # a user's may prepare its data for long, and then keeps a core busy
 # No one else uses it, and a process without a handler ignores it.
 WAKE_UP = getattr(signal, "SIGURG", None)
 
@@ -75,7 +76,8 @@ class Watchdog:
             if idle < 0.8 * self._timeout:
                 continue
             stack = traceback.extract_stack(sys._current_frames()[watched])
-            if any(part in PurePath(frame.filename).as_posix() for frame in stack for part in PATIENT_WITH):
+            files = " ".join(PurePath(frame.filename).as_posix() for frame in stack)
+            if any(part in files for part in PATIENT_WITH) or (FACTORY in files and _is_working()):
                 idle = 0.0
             elif idle >= limit:
                 self._end(watched, can_signal, done, stack)
@@ -99,6 +101,21 @@ class Watchdog:
             if Watchdog.last_resort:
                 Watchdog.last_resort(self._hang)
             show(f"Warning: {self._hang}", sys.stderr)
+
+
+def _is_working() -> bool:
+    """Whether this process or its children compute."""
+
+    def seconds() -> float:
+        total = 0.0
+        for process in (own := psutil.Process(), *own.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    before = seconds()
+    time.sleep(4 * TICK_SECONDS)
+    return seconds() - before > TICK_SECONDS / 2
 
 
 def note_progress() -> None:

@@ -174,9 +174,9 @@ class RunRecorder:
 
     def _count_epoch(self, epoch: Epoch) -> None:
         feed = self._learner.feed
-        number, sizes = feed.epoch, feed.sizes
+        number, shapes = feed.epoch, feed.shapes
         self.note_arithmetic()  # where there was no warm-up, counting earlier would have been one
-        feed.epoch, feed.sizes = number, sizes
+        feed.epoch, feed.shapes = number, shapes
         assert self.result.known.arithmetic
         earlier_units = sum(each["samples"] for each in self.result.epochs[:-1])
         self.result.update(

@@ -1,5 +1,6 @@
 """The arithmetic of whole epochs. One step stands for all only if nothing that decides its products varies."""
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain, islice
@@ -12,6 +13,7 @@ from ignite_bench.results.limits import is_counted_in_full
 from ignite_bench.results.records import Arithmetic
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.observation import Observation
+from ignite_bench.workloads.nested import Shapes
 
 COUNTED_BATCHES = 6
 MOST_BATCHES_READ = 64  # again, to find those
@@ -42,24 +44,27 @@ class EpochFlops:
 
     def _of_this_rank(self) -> NDArray[np.float64] | str:
         """The model's and the hardware's, or why they are not known."""
-        learner, sizes, first = self._learner, list(self._learner.feed.sizes), self._learner.observation
-        varies = any(from_all_ranks(first.waits_for_device or set(sizes) != {first.size}))
-        known = {each.size for each in self._counted}
-        is_unknown = any(from_all_ranks(varies and len(known) < 4 and not known.issuperset(sizes)))
+        learner, shapes, first = self._learner, list(self._learner.feed.shapes), self._learner.observation
+        varies = any(from_all_ranks(first.waits_for_device or set(shapes) != {first.shapes}))
+        known = {each.shapes for each in self._counted}
+        is_unknown = any(from_all_ranks(varies and len(known) < 4 and not known.issuperset(shapes)))
         if is_unknown or learner.workload.before_epoch:
             earlier = [] if learner.workload.before_epoch else self._counted
-            self._counted = earlier + self._count(sizes, COUNTED_BATCHES if varies else 1)
+            self._counted = earlier + self._count(shapes, COUNTED_BATCHES if varies else 1)
         counted = self._counted or [first]
         if cause := next((each.why_not_counted for each in counted if each.why_not_counted), None):
             return cause
         if operators := [name for each in counted for name in each.uncounted_operators]:
             return f"some steps run {operators[0]}, which cannot be counted"
-        return total_flops(sizes, [each.size for each in counted], [each.flops for each in counted])
+        return total_flops(
+            list(map(_size, shapes)), [_size(each.shapes) for each in counted], [each.flops for each in counted]
+        )
 
-    def _count(self, sizes: Sequence[int], count: int) -> list[Observation]:
+    def _count(self, shapes: Sequence[Shapes], count: int) -> list[Observation]:
         """Batches of the epoch that has just ended, from its smallest to its largest."""
-        learner, readable = self._learner, range(min(len(sizes), MOST_BATCHES_READ))
-        places = sorted({sizes[place]: place for place in reversed(readable)}.values(), key=lambda place: sizes[place])
+        learner, readable = self._learner, range(min(len(shapes), MOST_BATCHES_READ))
+        first_of = {shapes[place]: place for place in reversed(readable)}
+        places = [first_of[each] for each in sorted(first_of, key=lambda each: (_size(each), each))]
         places += [place for place in readable if place not in places][: max(0, count - len(places))]
         chosen = [places[round(place)] for place in np.linspace(0, len(places) - 1, count)]  # as many on every rank
         with closing(learner.snapshot()) as start:
@@ -74,6 +79,10 @@ class EpochFlops:
         if learner.sync.finds_unused:  # DDP has noted the parameters of these steps as used
             learner.sync.forget_unfinished_step()
         return seen
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))
 
 
 def total_flops(

@@ -22,7 +22,7 @@ from ignite_bench.training.sync.base import Sync
 from ignite_bench.training.update import Update
 from ignite_bench.workloads.feed import Feed
 from ignite_bench.workloads.model import callable_parts
-from ignite_bench.workloads.nested import Counted, count_elements
+from ignite_bench.workloads.nested import Counted, shapes_in
 from ignite_bench.workloads.objective import Call, Forward, Wrapped
 from ignite_bench.workloads.workload import Workload
 
@@ -69,10 +69,10 @@ class Learner:
 
     def observe(self, batch: Counted, start: Snapshot, updates: bool = True) -> Observation:
         """Of a batch as the feed gives it. The caller undoes the step with `start`."""
-        size = count_elements(batch.batch)
+        shapes = shapes_in(batch.batch)
         [ready] = self.feed.augmented([batch]) if self.feed.leaves_augmenting else [batch]
         seen = observe(self.wrapped, self.workload, self.precision, self.optimizers, ready, start, updates)
-        return replace(seen, size=size)
+        return replace(seen, shapes=shapes)
 
     def forward(self, call: Call) -> Any:
         """At the run's precision, outside DDP and torch.compile."""

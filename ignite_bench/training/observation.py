@@ -20,7 +20,7 @@ from ignite_bench.training.precision.policy import Precision
 from ignite_bench.training.step import make_train_step
 from ignite_bench.training.sync.base import Sync, buffers_read_in_training
 from ignite_bench.training.update import NO_GRADIENT, Update
-from ignite_bench.workloads.nested import Counted, cloned
+from ignite_bench.workloads.nested import Counted, Shapes, cloned
 from ignite_bench.workloads.objective import Wrapped, infer
 from ignite_bench.workloads.workload import Workload
 
@@ -30,7 +30,7 @@ MASK_TYPES = (torch.bool, torch.uint8)
 @dataclass
 class Observation:
     units: int
-    size: int = 0  # of the batch, in elements
+    shapes: Shapes = ()  # of the batch
     flops: Flops = field(default_factory=Flops)
     product_type: torch.dtype | None = None  # of most of them
     uncounted_operators: tuple[str, ...] = ()

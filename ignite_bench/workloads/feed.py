@@ -13,7 +13,7 @@ from ignite_bench.common.units import whole
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.machine.watchdog import note_progress
 from ignite_bench.options.config import Settings
-from ignite_bench.workloads.nested import Counted, cloned, count_elements
+from ignite_bench.workloads.nested import Counted, Shapes, cloned, shapes_in
 from ignite_bench.workloads.source import DataSource, Shard, Split
 from ignite_bench.workloads.workload import Workload
 
@@ -26,7 +26,7 @@ class Feed:
     def __init__(self, workload: Workload, settings: Settings, device: torch.device, rank: int) -> None:
         self.source: DataSource = workload.data
         self.epoch = 1  # 0 in warm-up
-        self.sizes: list[int] = []  # of each batch of the latest pass, in elements
+        self.shapes: list[Shapes] = []  # of each batch of the latest pass
         self.leaves_augmenting = bool(settings.cuda_graph)  # to the train step, so that it is captured
         self._workload, self._settings, self._device = workload, settings, device
         steps = settings.epoch_length or (self.source.train_samples or 0) // settings.global_batch_size
@@ -39,7 +39,7 @@ class Feed:
     def __iter__(self) -> Iterator[MicroBatches]:
         # A generator does nothing until the first batch is asked for, so all loading happens on the clock.
         batches, count = iter(self.source.train_batches(self.epoch)), self._settings.accumulate
-        self.sizes = sizes = []
+        self.shapes = shapes = []
         for number in range(self._steps):
             note_progress()
             step = [_counted(self._workload, batch) for batch in islice(batches, count)]
@@ -47,7 +47,7 @@ class Feed:
                 raise DataError(f"The data ended after {number} of {self._steps} steps. Cover all of shard.positions.")
             if not self.leaves_augmenting:
                 step = self.augmented(step)
-            sizes += [count_elements(each.batch) for each in step]
+            shapes += [shapes_in(each.batch) for each in step]
             if self._workload.count and self._settings.sync:
                 step = [replace(each, weight=torch.full((), float(each.units), device=self._device)) for each in step]
             yield step

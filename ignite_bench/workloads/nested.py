@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+Shapes = tuple[tuple[int, ...], ...]
 PLAIN_VALUES = (bool, int, float, str, bytes, Enum, type(None))
 
 
@@ -50,15 +51,16 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
     return tree_map(mapped, batch)
 
 
-def count_elements(batch: Any) -> int:
+def shapes_in(batch: Any) -> Shapes:
     """Of all its tensors. It runs on the clock, and is much quicker than walking a pytree."""
     if isinstance(batch, Tensor):
-        return batch.numel()
-    if isinstance(batch, tuple | list):
-        return (
-            0 if batch and isinstance(batch[0], PLAIN_VALUES) and len(batch) > 16 else sum(map(count_elements, batch))
-        )
-    return 0 if isinstance(batch, PLAIN_VALUES) else sum(map(count_elements, (_fields(batch) or {}).values()))
+        return ((batch.numel(),) if batch.is_nested else batch.shape,)
+    if isinstance(batch, PLAIN_VALUES):
+        return ()
+    parts = batch if isinstance(batch, tuple | list) else list((_fields(batch) or {}).values())
+    if parts is batch and len(parts) > 16 and isinstance(parts[0], PLAIN_VALUES):
+        return ()
+    return tuple(shape for part in parts for shape in shapes_in(part))
 
 
 def tensors_and_form(batch: Any, device: torch.device) -> tuple[list[Tensor], Hashable]:

@@ -84,6 +84,20 @@ def test_todays_run_is_not_outvoted_by_old_ones():
     assert (code, "the latest run of node0" in reasons) == (4, True)
 
 
+def test_nor_by_runs_of_every_half_hour_or_by_old_ones_in_base():
+    hourly = [run for number in range(46) for run in runs(1 + number / 1e4 if number < 45 else 0.5, count=1)]
+    for number, run in enumerate(hourly):
+        run.started_at = f"2026-06-02T{number // 2:02}:{number % 2 * 30:02}:00+00:00"
+    assert [gate(runs(1), new)[0] for new in (hourly[:45], hourly)] == [0, 4]
+    code, reasons = gate(runs(0.5, "2026-05-01", count=45) + runs(1), runs(0.6, "2026-06-02"))
+    assert (code, "60.0%" in reasons) == (3, True)
+
+
+def test_a_host_that_was_last_measured_long_ago_is_a_gap():
+    code, reasons = fleet_gate(fleet(1, 1, 1, 1) + runs(1, "2024-06-01", host="forgotten"))
+    assert (code, "The last run on forgotten" in reasons) == (4, True)
+
+
 def test_new_must_not_be_older_than_base():
     base, new = runs(1, "2026-06-01"), runs(1, "2024-06-01")
     assert (gate(base, new)[0], "2024-06-01 and 2026-06-01" in gate(base, new)[1]) == (4, True)

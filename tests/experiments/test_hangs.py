@@ -93,3 +93,13 @@ def test_a_supervisor_ends_a_rank_in_which_no_python_runs(monkeypatch, capfd):
     with pytest.raises(RunError, match="no progress"):
         ignite_bench.run(workload="test_hangs:hanging", args=args, timeout=3, backend="gloo", nproc_per_node=1, **QUICK)
     assert "in stands_still" in capfd.readouterr().err
+
+
+def test_a_factory_that_computes_for_long_is_no_hang():
+    def preparing():
+        end = time.monotonic() + 3.5
+        while time.monotonic() < end:
+            torch.ones(200, 200).sum()
+        return hanging()
+
+    assert ignite_bench.run(workload=preparing, timeout=2, **QUICK).status == "completed"

@@ -73,6 +73,26 @@ def test_samples_are_counted_where_the_loaders_batch_size_shows(collate):
     assert recorder.result().epochs[0]["samples"] == 10
 
 
+def whole_batches(channels):
+    return DataLoader([(torch.ones(32, channels, 2, 2), torch.ones(32, 1))] * 4, collate_fn=lambda rows: rows[0])
+
+
+@pytest.mark.parametrize(
+    ("loader", "samples"),
+    [
+        (whole_batches(1), 128),
+        (whole_batches(3), 128),
+        (DataLoader(range(32), 8, collate_fn=lambda rows: torch.tensor([row for row in rows if row])), 31),
+        (DataLoader([torch.ones(n) for n in [8] * 8 + [3] * 24], 8, collate_fn=time_major), 32),
+        (DataLoader([torch.ones(8)] * 19, 8, collate_fn=time_major), 19),
+        (DataLoader([torch.ones(8)] * 19, 8, collate_fn=torch.stack), 19),
+    ],
+)
+def test_other_sizes_that_equal_the_loaders_do_not_mislead(loader, samples):
+    list(recorder := record(loader, warmup_steps=0))
+    assert recorder.result().epochs[0]["samples"] == samples
+
+
 @pytest.mark.parametrize(
     ("loader", "message"),
     [

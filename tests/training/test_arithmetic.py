@@ -122,6 +122,12 @@ def test_arithmetic_that_follows_the_values_gives_no_mfu():
     assert (result.summary["mfu"], result.summary["hfu"], "not_counted" in codes(result)) == (None, None, True)
 
 
+def test_one_batch_does_not_stand_for_others_of_its_size_and_another_shape():
+    data = [torch.ones(64 // length, length, dtype=torch.long) for length in (4, 64) * 4]
+    result = run(Attention(), data, collate=lambda rows: rows[0], count=torch.numel, options={"batch_size": 1})
+    assert (result.summary["mfu"], "not_counted" in codes(result)) == (None, True)
+
+
 def test_two_counted_sizes_do_not_stand_for_a_third():
     assert isinstance(total_flops([1, 2, 50], [1, 2], [(1, 1), (4, 4)]), str)
     assert total_flops([1, 2, 50], [1, 2, 3], [(1, 1), (4, 4), (9, 9)]) == pytest.approx([2505, 2505])

@@ -245,3 +245,34 @@ def test_qmnists_labels_are_the_first_of_eight_numbers():
         read(written(**{"qmnist-train-images-idx3-ubyte.gz": gzip.compress(images)}))
     labels = gzip.compress(struct.pack(">3I", 0xC02, COUNT, 8) + table.tobytes())
     assert read(written(**{"qmnist-train-labels-idx2-int.gz": labels})).train.labels.tolist() == [0, 1, 2] * 4
+
+
+def test_two_columns_of_flags_both_hold_out_their_rows(saved):
+    data = saved(is_test=[row >= 10 for row in range(COUNT)], is_valid=[row < 3 for row in range(COUNT)])
+    assert (rows_in(data.train), rows_in(data.test)) == ([*range(3, 10)], [0, 1, 2])
+
+
+@pytest.mark.parametrize("title", ["prediction", "extra", "train"])
+def test_other_columns_of_flags_drop_no_rows(title):
+    train = parquet_of(range(9), {title: [row % 2 for row in range(COUNT)]})
+    data = read(written(**{"train.parquet": train, "test.parquet": parquet_of(range(9, 12))}))
+    assert (rows_in(data.train), data.notices) == ([*range(9)], ())
+
+
+def test_test_rows_that_a_test_file_displaces_are_named():
+    train = parquet_of(range(9), {"split": ["train"] * 7 + ["test"] * 5})
+    data = read(written(**{"train.parquet": train, "test.parquet": parquet_of(range(9, 12))}))
+    assert (rows_in(data.train), rows_in(data.test), codes(data)) == ([*range(7)], [9, 10, 11], ["files_passed_over"])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"all.tar": shard(range(COUNT), lambda row: ("bus/", "train/")[row % 2])},
+        {"all.tar": shard(range(COUNT), lambda row: ("bus/", "test_tube/")[row % 2])},
+        {"medieval.tar": shard(range(6)), "modern.tar": shard(range(6, COUNT))},
+    ],
+    ids=["train", "test_tube", "medieval"],
+)
+def test_names_that_only_resemble_a_split_are_none(files):
+    assert rows_in(read(written(**files)).train) == [*range(COUNT)]

@@ -19,7 +19,7 @@ from ignite_bench.comparison.grouping.readings import (
 )
 from ignite_bench.comparison.outliers import FEWEST_FOR_A_SPREAD, TOLERANCE, Judgement, judge
 from ignite_bench.comparison.page import Block, Page, Point, table_of
-from ignite_bench.comparison.sides import CUT_SHORT, is_stale, latest_session
+from ignite_bench.comparison.sides import CUT_SHORT, is_stale, latest_session, started
 from ignite_bench.options.option import parse_option
 from ignite_bench.results.builder import HOST_VARIABLE
 from ignite_bench.results.labels import host_of
@@ -28,6 +28,7 @@ from ignite_bench.results.result import RunResult
 
 MOST_ROWS, MOST_NAMED = 20, 5
 FAILED = "failed"
+OLDEST_DAYS = 30
 METHOD = (
     "Peers did the same work on the same kind of device. A host is slow or fast if it is over 5% from their median, "
     "and further than their spread explains; of healthy fleets, 95 in 100 have no such host. With fewer "
@@ -99,6 +100,10 @@ def _gaps(runs: Sequence[RunResult], hosts: int) -> Iterator[str]:
             f"The last sweep on {few(stale, MOST_NAMED)} measured nothing, so its runs are old. Let it run, with "
             "--overwrite."
         )
+    last_runs = {str(host_of(run)): started(run) for run in sorted(runs, key=started) if run.host}
+    newest = max(last_runs.values(), default=0)
+    if old := [host for host, last in last_runs.items() if newest - last > OLDEST_DAYS * 24 * 3600]:
+        yield f"The last run on {few(old, MOST_NAMED)} is over {OLDEST_DAYS} days older than others. Measure it anew."
     if not hosts:
         yield "No run has finished, so there is no fleet to judge."
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +22,7 @@ from ignite_bench.workloads.vision.datasets.labels import (
     check_single_labels,
     is_split_title,
     missing_labels,
+    splits_of_columns,
     splits_of_rows,
     usual_spellings,
 )
@@ -107,7 +108,9 @@ def names_of(path: Path, place: Path, *own: str) -> list[str]:
 
 def _check_none_is_held_out(place: Path, paths: Sequence[Path], kinds: Sequence[str]) -> None:
     for path, kind in zip(paths, kinds, strict=True):
-        if not split_of(path.stem) and re.search("test|valid|val$|holdout|heldout", kind):
+        found = None if split_of(path.stem) else re.search("test|valid|val$|holdout|heldout", kind)
+        # As in birdstest beside birds, and not medieval beside modern.
+        if found and any(other != kind and other.startswith(kind[: found.start()]) for other in kinds):
             raise DataError(
                 f"{path.name} in {place} may be for testing, or for training like the others. Begin each file's name "
                 "with train- or test-."
@@ -148,7 +151,7 @@ def assemble(
     notices = [notice("files_passed_over", files=len(unused), example=str(unused[0]))] if unused else []
     if missing:
         notices.append(notice("missing_parts", files=few(missing)))
-    by_row, source = _by_own_split(place, read(splits["train"]), notices)
+    by_row, source = _by_own_split(place, read(splits["train"]), splits, notices)
     train = _as_texts(place, by_row["train"], labels_from)
     if not train.labels or (unlabelled := _unlabelled(train)):
         cause = (
@@ -172,22 +175,29 @@ def assemble(
     return Dataset(name=name, format=format, train=first, test=second, **facts)
 
 
-def _by_own_split(place: Path, records: Records, notices: list[Notice]) -> tuple[dict[str, Records], str]:
-    """Of the training files' rows, some may say that they are for testing."""
+def _by_own_split(
+    place: Path, records: Records, with_files: Collection[str], notices: list[Notice]
+) -> tuple[dict[str, Records], str]:
+    """Of the training files' rows, some may say that they are for testing. `with_files` are the splits with files."""
+    columns = {}
     for title, values in records.columns.items():
         texts = [as_text(value) or "" for value in values]
-        if not (splits := splits_of_rows(title, texts)):
-            if is_split_title(title) and len(set(texts)) > 1:
-                notices.append(notice("test_split_unused", folder=f"In {place}, {title}", cause=UNREAD_SPLITS))
+        if letters(title) == "train" and len(with_files) > 1:  # the vehicle, as files give the splits
             continue
-        if set(splits) <= {"train"}:
-            continue
-        rows = by_split(([split], row) for row, split in enumerate(splits) if split)
-        if left_out := splits.count(None):
-            example = f"one whose {title} is {texts[splits.index(None)]!r}"
-            notices.append(notice("files_passed_over", files=left_out, example=example))
-        return {split: records.only(rows.get(split, [])) for split in {"train", *rows}}, f"; split by {title}"
-    return {"train": records}, ""
+        if own := splits_of_rows(title, texts):
+            if set(own) != {"train"}:
+                columns[title] = texts
+        elif is_split_title(title) and len(set(texts)) > 1:
+            notices.append(notice("test_split_unused", folder=f"In {place}, {title}", cause=UNREAD_SPLITS))
+    if not (splits := splits_of_columns(columns.items())):
+        return {"train": records}, ""
+    title, texts = next(iter(columns.items()))
+    rows = by_split(([split], row) for row, split in enumerate(splits) if split)
+    kept = {row for split, own in rows.items() if split == "train" or split not in with_files for row in own}
+    if left_out := [row for row in range(len(splits)) if row not in kept]:
+        example = f"one whose {title} is {texts[left_out[0]]!r}"
+        notices.append(notice("files_passed_over", files=len(left_out), example=example))
+    return {split: records.only(rows.get(split, [])) for split in {"train", *rows}}, f"; split by {title}"
 
 
 def _as_texts(place: Path, records: Records, labels_from: str) -> Records:

@@ -22,7 +22,7 @@ NO_LABEL = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "-100", "-100.0", "-
 FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 TRUTHS = dict.fromkeys(("1", "true", "t", "yes", "y"), True) | dict.fromkeys(("0", "false", "f", "no", "n", ""), False)
 MOST_SPLITS = 10
-VAGUE_TITLES = ("mode", "stage", "fold", "group", "type", "folder")
+VAGUE_TITLES = ("mode", "stage", "fold", "group", "type", "folder", "dataset")
 UNREAD_SPLITS = "It may hold a split, but does not name images as train, val or test in a form that is read."
 
 
@@ -92,11 +92,25 @@ def splits_of_rows(title: str | None, values: Sequence[str]) -> list[str | None]
     known = {value: split_of(value) for value in distinct} if len(distinct) < MOST_SPLITS else {}
     has_both = not (set(known.values()).isdisjoint(TRAINING) or set(known.values()).isdisjoint(HELD_OUT))
     # Beside other names, "train" and "test" may be classes.
-    is_split = is_split_title(title) or (has_both and letters(title or "") in VAGUE_TITLES)
+    is_split = has_both if letters(title or "") in VAGUE_TITLES else is_split_title(title)
     if known and (all(known.values()) or (is_split and any(known.values()))):
         return list(map(known.get, values))
     return None
 
 
+def splits_of_columns(columns: Iterable[tuple[str | None, Sequence[str]]]) -> list[str | None] | None:
+    """By the first column that gives splits. Flags such as is_valid and is_test hold only together."""
+    found = [(title, splits) for title, values in columns if (splits := splits_of_rows(title, values))]
+    # Among the validation rows, is_test is never set, and that does not make them training rows.
+    found = [
+        (title, splits) for title, splits in found if _flagged_by(letters(title or "")) != "test" or "test" in splits
+    ]
+    flags = [splits for title, splits in found if _flagged_by(letters(title or ""))]
+    if not found or found[0][1] not in flags:
+        return found[0][1] if found else None
+    return [next((split for split in HELD_OUT if split in row), row[0]) for row in zip(*flags, strict=True)]
+
+
 def _flagged_by(title: str) -> str | None:
-    return split_of(title.removeprefix("is").removesuffix("image"))
+    split = split_of(title.removeprefix("is").removesuffix("image"))
+    return split if split in (*TRAINING, *HELD_OUT) else None

@@ -104,13 +104,15 @@ def _split_marks(tar: tarfile.TarFile, sample: Sample, fields: Fields) -> dict[s
     marks = {
         name: _content(tar, member) for name, member in sample.items() if name != fields.label and may_give_split(name)
     }
-    if "json" in sample and isinstance(keys := json.loads(_content(tar, sample["json"])), dict):
-        marks |= {key: value for key, value in keys.items() if key != fields.key and may_give_split(key)}
+    if "json" in sample and sample["json"].size <= LARGEST_LABEL_FILE:
+        keys = json.loads(_content(tar, sample["json"]))
+        if isinstance(keys, dict):
+            marks |= {key: value for key, value in keys.items() if key != fields.key and may_give_split(key)}
     folders = next(iter(sample.values())).name.split("/")[:-1]
     label = as_text(_label(tar, sample, fields)) if folders else None
-    if folder := next((name for name in folders if split_of(name) and name != label), None):
-        return marks | {"folder": folder}
-    return marks
+    # The other folders' names tell that a folder "train" beside "bus" is a class.
+    ranked = sorted((name for name in folders if name not in (".", label)), key=lambda name: not split_of(name))
+    return marks | {"folder": ranked[0]} if ranked else marks
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:

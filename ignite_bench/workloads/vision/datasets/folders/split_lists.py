@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ignite_bench.common.errors import DataError
 from ignite_bench.workloads.vision.datasets.folders.listings import AMBIGUOUS, Column, Listing
-from ignite_bench.workloads.vision.datasets.labels import is_split_title, splits_of_rows
+from ignite_bench.workloads.vision.datasets.labels import is_split_title, splits_of_columns, splits_of_rows
 from ignite_bench.workloads.vision.datasets.names import HELD_OUT, TRAINING
 
 
@@ -52,7 +52,7 @@ def split_by_lists(listings: Sequence[Listing], files: Sequence[str]) -> Listed 
 
 
 def _splits_by_row(listing: Listing) -> list[str | None] | None:
-    return next(filter(None, map(splits_in, listing.columns)), None)
+    return splits_of_columns((column.title, column.values) for column in listing.columns)
 
 
 def _lists_in(listing: Listing) -> Iterator[tuple[str, set[str]]]:
