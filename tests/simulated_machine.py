@@ -21,6 +21,7 @@ class Machine:
     device: str = "cpu"
     defaults: dict = field(default_factory=dict)
     bytes_per_sample: int = 2**20
+    kept_by_checkpointing: float = 1.0
     noise: float = 0.0
     loader_share: float = 0.0
     accuracy: object = lambda config: 0.9 + config["seed"] / 1000
@@ -46,7 +47,7 @@ class Machine:
         if len(self.ran) >= self.interrupt_after:
             raise KeyboardInterrupt
         identity, configs = str(self.random.random()), [self.resolved(trial.config) for trial in trials]
-        peaks = [GIB + self.bytes_per_sample * config["batch_size"] for config in configs]
+        peaks = list(map(self._peak, configs))
         assert sum(peaks) < 16 * GIB or self.device != "cpu", "the machine has run out of memory"
         results = [
             self._result(config, peak, sum(peaks) < 16 * GIB) for config, peak in zip(configs, peaks, strict=True)
@@ -58,6 +59,10 @@ class Machine:
             self.now = deadline
             return [ResultBuilder().build("failed", "The time was up.") for _ in trials]
         return results
+
+    def _peak(self, config):
+        kept = self.kept_by_checkpointing if config["activation_checkpointing"] else 1
+        return GIB + self.bytes_per_sample * config["batch_size"] * kept
 
     def _result(self, config, peak, fits):
         is_new = config["compile"] and not any(earlier["compile"] for earlier in self.ran)

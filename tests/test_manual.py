@@ -39,6 +39,15 @@ NOTEBOOKS = {
         },
     ),
     "finding_a_bottleneck": ("Diagnosis: ", {'"epoch_length": 40': '"epoch_length": 2, "batch_size": 16'}),
+    "language_models": (
+        "perplexity",
+        {
+            "steps = 150": "steps = 2",
+            "repeats=3": "repeats=1",
+            "length=256": "length=16",
+            "epoch_length=10": "epoch_length=2",
+        },
+    ),
     "tuning_your_own_model": (
         "Expect ",
         {
@@ -76,7 +85,9 @@ def is_run_elsewhere(words, source):
 
 def made_brief(arguments):
     command, brief = arguments[0], dict(BRIEF.get(arguments[0], {}))
-    if brief and "--workload" not in arguments:
+    if brief and "language-model" in arguments:
+        brief |= {"model": "llama-tiny", "sequence_length": 16}
+    elif brief and "--workload" not in arguments:
         brief["model"] = "small_models:tiny"
     if "--within" in arguments:
         brief = {name: value for name, value in brief.items() if name != "repeats"} | {"budget": 1}
@@ -99,6 +110,7 @@ def users_folder(monkeypatch):
     write_cifar(Path("data/cifar100"), "cifar100", train=256, test=10)
     for split in ("train", "val"):
         write_photos(Path("data/imagenet", split))
+    Path("data/text.txt").write_text(PAGES[0].read_text())
     # test_turns.py races real environments.
     monkeypatch.setattr(running, "other_interpreter", lambda *_: nullcontext())
     monkeypatch.setattr(checking, "supervise", lambda check, *_: check())

@@ -73,7 +73,7 @@ class DoctorCommand(Command):
         for name in options.keys() & OPTIONS.keys() - set(self.run_options):
             raise ConfigError(f"doctor trains nothing, so --{name} has no effect. Leave it out.")
         if deep and "dataset_path" not in options:
-            raise ConfigError("--deep decodes a dataset's images. Give its path.")
+            raise ConfigError("--deep checks all of a dataset. Give its path.")
         return Examination(RunConfig.from_options(options), deep)
 
 
@@ -180,7 +180,7 @@ COMMANDS = {
         "what can this machine and this dataset run, and is anything wrong with them?",
         ("dataset_path",),
         own_options={
-            "deep": Option(Switch(), "Decode every image of the dataset."),
+            "deep": Option(Switch(), "Decode every image of the dataset, or read every token."),
             "output": Option(Text("PATH"), "Measure each device too, and store it in this file, or in a FOLDER/."),
         },
     ),

@@ -44,6 +44,7 @@ GUIDES = {
         f"Trains once at --precision, or else at the recipe's. {_ONE_RUN}",
         {
             "A workload of your own": "--workload examples.segmenter:small --precision amp-bf16",
+            "A language model, in tokens/s": "--recipe language-model --model gpt2 --sequence_length 512",
             "The latency of one image": "--model resnet18 --inference --batch_size 1 --epoch_length 300",
         },
     ),

@@ -27,6 +27,10 @@ REMEDIES = {
         "If it trains in plain PyTorch, a later step needs the plain layout. Add --channels_last=false "
         "--lower_convs=false."
     ),
+    "mixed torch.Tensor and DTensor": (
+        "With --shard, a block's weights are whole only within its own forward, and an optimizer gets DTensors. Use "
+        "the weights only there, and an optimizer that takes those."
+    ),
     "Duplicate GPU detected": (
         "Two ranks were given the same GPU. Start one rank per GPU; under Slurm, let each task see all of the "
         "node's GPUs (--gpus-per-node, not --gpus-per-task)."
@@ -95,6 +99,12 @@ class OutOfMemory(RunError):
     status = "out_of_memory"
 
 
+class TooLarge(OutOfMemory):
+    """The model cannot fit, which was found before anything was allocated."""
+
+    exit_code = 2
+
+
 class Hang(RunError):
     """The run made no progress for --timeout seconds."""
 
@@ -111,7 +121,7 @@ def smaller_batch(batch_size: int | None, given_total: int | None) -> str:
     if not batch_size:
         return LOWER_THE_BATCH
     if batch_size == 1:
-        return "The batch cannot be smaller; use a smaller --model or --image_size."
+        return "The batch cannot be smaller; use --activation_checkpointing, --shard or a smaller model."
     half = batch_size // 2
     return (
         f"Try --global_batch_size {half * (given_total // batch_size)}." if given_total else f"Try --batch_size {half}."

@@ -288,8 +288,10 @@ def _like_runs(runs: Sequence[RunResult]) -> list[RunResult]:
         raise ConfigError("predict needs a run that completed, and none did. Give the result of a run with --diagnose.")
     if any(run.options.own_engine or run.options.inference for run in done):
         raise ConfigError("predict needs a training run of ours with --diagnose. For your own model, use --workload.")
+    if any(run.options.shard for run in done):
+        raise ConfigError("predict does not model what --shard sends. Measure it with a sweep over --nproc_per_node.")
     first = settings_of(done[0]) | {"hardware": machine_of(done[0])["hardware"]}
-    deciding = [name for name in options_with(Trait.WORK | Trait.SPEED_UP) if name != "cuda_graph"]
+    deciding = [name for name in options_with(Trait.WORK | Trait.SPEED_UP | Trait.SAVES_MEMORY) if name != "cuda_graph"]
     for run in done:
         own = settings_of(run) | {"hardware": machine_of(run)["hardware"]}
         if names := [

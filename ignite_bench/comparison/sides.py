@@ -66,8 +66,10 @@ class Side:
     @cached_property
     def units_per_sample(self) -> float | None:
         """Where no option gives a sample's size. A workload's fingerprint does not cover it."""
-        if self.options.image_size or not (
-            self.options.global_batch_size and self.timed and all(sum(run.step_seconds) for run in self.timed)
+        if (
+            self.options.image_size
+            or self.options.sequence_length
+            or not (self.options.global_batch_size and self.timed and all(sum(run.step_seconds) for run in self.timed))
         ):
             return None
         samples = sum(len(run.step_seconds) for run in self.timed) * self.options.global_batch_size

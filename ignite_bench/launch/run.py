@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from ignite_bench.common.errors import BenchError, Hang, Interrupted, ResultFileError, RunError
+from ignite_bench.common.errors import BenchError, Hang, Interrupted, ResultFileError, RunError, TooLarge
 from ignite_bench.common.files import expanded
 from ignite_bench.common.signals import StopSignals
 from ignite_bench.common.text import show
@@ -82,6 +82,8 @@ def _after(error: BaseException, builder: ResultBuilder) -> Outcome:
         raise error
     if isinstance(error, Hang):
         builder.notify([notice("hung")])
+    if isinstance(error, TooLarge):
+        builder.notify([notice("too_large")])
     if builder.stage == "measured":
         builder.notify([notice("failed_after_measuring", cause=str(error))])
         result = builder.build("completed")

@@ -41,6 +41,13 @@ def retained_heap() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def release_retained_heap() -> None:
+    """What has been freed so far would otherwise count to the peak memory of all that follows."""
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    _ask_for_huge_pages(libc)
+
+
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
     """Marks the addresses into which the heap will grow. They take no memory until they are used."""
     if not hasattr(mmap, "MADV_HUGEPAGE") or not _addresses_are_free():

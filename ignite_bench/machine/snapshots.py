@@ -44,10 +44,12 @@ class Snapshot:
         self._tensors = [_SavedTensor(each) for each in held if isinstance(each, Tensor)]
 
         # Not on the device, which the model may only just fit, nor on the heap, whose peak would rise.
-        self._live = [saved.bytes for saved in self._tensors if saved.bytes is not None]
-        sizes = [len(live) for live in self._live]
+        sizes = [len(live) for live in self._live()]
         memory = torch.frombuffer(mmap.mmap(-1, sum(sizes) + 1), dtype=torch.uint8)
-        self._copies = [copy.copy_(live) for copy, live in zip(memory[1:].split(sizes), self._live, strict=True)]
+        self._copies = [copy.copy_(live) for copy, live in zip(memory[1:].split(sizes), self._live(), strict=True)]
+
+    def _live(self) -> list[Tensor]:
+        return [live for saved in self._tensors if (live := saved.live_bytes()) is not None]
 
     def restore(self) -> None:
         try:
@@ -67,7 +69,7 @@ class Snapshot:
             _refill(container, contents)
         for saved in self._tensors:
             saved.restore()
-        for live, copy in zip(self._live, self._copies, strict=True):
+        for live, copy in zip(self._live(), self._copies, strict=True):
             if not (live.is_cpu and torch.equal(live, copy)):  # it may be mapped from a read-only file
                 live.copy_(copy)
         for array, values in self._arrays:
@@ -130,22 +132,27 @@ def held_by(*owners: object) -> list[Any]:
 
 
 class _SavedTensor:
-    """All but the values of an ordinary tensor, which lie in `bytes`."""
+    """All but the values of an ordinary tensor, which lie in `live_bytes`."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._data = tensor, tensor.data
         self._requires_grad, self._gradient = tensor.requires_grad, tensor.grad if tensor.is_leaf else None
         self._hooks = {name: _contents(getattr(tensor, name) or {}) for name in TENSOR_HOOKS}
-        self.bytes = _bytes_of(self._data) if is_ordinary(self._data) else None
+        self._bytes = _bytes_of(self._data) if is_ordinary(self._data) else None
         is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad  # it may be large, and quantised
-        self._values = self._data.clone() if self.bytes is None and not is_frozen else None
+        self._values = self._data.clone() if self.live_bytes() is None and not is_frozen else None
+
+    def live_bytes(self) -> Tensor | None:
+        """A shard is looked up anew, as FSDP may move it in its first step."""
+        shard = local_part(self._tensor)
+        return _bytes_of(shard.data) if shard is not self._tensor and is_ordinary(shard) else self._bytes
 
     def restore(self) -> None:
         tensor = self._tensor
         if self._values is not None:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(self._values)
-        elif self.bytes is not None and _place(tensor) != _place(self._data):
+        elif self._bytes is not None and _place(tensor) != _place(self._data):
             tensor.data = self._data.data
         if tensor.is_leaf:
             tensor.grad = self._gradient
@@ -154,6 +161,11 @@ class _SavedTensor:
         for name, hooks in self._hooks.items():
             if (present := getattr(tensor, name)) is not None:
                 _refill(present, hooks)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Of a DTensor, this rank's shard."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -44,10 +44,11 @@ class WorkloadOptions(Generic[Open]):
     """A function that returns your own Workload: a model, data and a loss. Default: image classification."""
     args: str | None = option(Arguments(), T.WORK | T.COMMON)
     """Keyword arguments for --workload's function. A sweep takes lists, as in "width=64,128"."""
-    recipe: str | Open = option(Choice(tuple(RECIPES)), T.WORK | T.NEEDS_IMAGES)
-    """Named set of defaults. Default: cifar100."""
-    model: str | Callable[..., Any] | Open = option(Model(), T.SUBJECT | T.WORK | T.NEEDS_IMAGES | T.COMMON)
-    """A torchvision classifier such as resnet50, timm:NAME, or package.module:factory."""
+    recipe: str | Open = option(Choice(tuple(RECIPES)), T.WORK | T.NEEDS_RECIPE | T.FOR_DOCTOR)
+    """A built-in workload with its defaults. Default: cifar100."""
+    model: str | Callable[..., Any] | Open = option(Model(), T.SUBJECT | T.WORK | T.NEEDS_RECIPE | T.COMMON)
+    """A torchvision classifier such as resnet50, timm:NAME, or package.module:factory. With --recipe language-model:
+    llama-tiny, gpt2, llama-1b, llama-8b or hf:NAME_OR_CONFIG."""
     dataset: str | Open = option(Choice(DATASET_KINDS), T.FOR_DOCTOR | T.NEEDS_IMAGES)
     """Which dataset to read or download. Default: recognised from the files, else from the folder's name."""
     labels: str | None = option(Text("FILE"), T.LABELLING)
@@ -63,6 +64,10 @@ class WorkloadOptions(Generic[Open]):
     """Side of the model's input in pixels. Under the default recipe it follows the data."""
     num_classes: int | Open = option(Integer(2, 1_000_000), T.WORK | T.NEEDS_IMAGES)
     """Outputs of the model. Default: from --recipe if given, else from the data."""
+    sequence_length: int | Open = option(Integer(1, 2**20), T.WORK | T.NEEDS_TOKENS)
+    """Tokens in each of a language model's samples. Default: the model's usual length."""
+    tokenizer: str | None = option(Text("NAME"), T.NEEDS_TOKENS | T.FOR_DOCTOR)
+    """A tokenizer of Transformers, by name or folder, for text files. Default: each byte is a token."""
     batch_size: int | Open = option(Integer(1), T.WORK | T.COMMON)
     """Samples per forward pass and device; 32 for --workload."""
     global_batch_size: int | Open = option(Integer(1))
@@ -138,6 +143,10 @@ class SpeedOptions(Generic[Open]):
     """Update all weights in one kernel. Default: on."""
     lower_convs: bool | Open = option(Switch(), T.SPEED_UP | T.FOLLOWS_PRECISION)
     """Compute most 1x1 and 3x3 convolutions as matrix products. Default: on for training on a CPU."""
+    chunked_loss: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_TOKENS)
+    """Compute a built-in language model's logits and loss for a few tokens at a time. Default: on on a CPU."""
+    activation_checkpointing: bool = option(Switch(), T.SAVES_MEMORY | T.NEEDS_TRAINING, default=False)
+    """Save memory: compute the model's repeated blocks again in the backward pass."""
     retain_heap: bool | Open = option(Switch(), T.SPEED_UP | T.FOLLOWS_MACHINE | T.FREE_BY_RANK)
     """Keep freed memory for the next step, to save page faults. Default: on for a CPU with glibc."""
     cudnn_benchmark: bool | Open = option(Switch(), T.SPEED_UP | T.NEEDS_GPU)
@@ -168,6 +177,10 @@ class DeviceOptions(Generic[Open]):
     """The address of machine 0."""
     master_port: int | None = option(Integer(1, 65535), T.LOCATION | T.NEEDS_BACKEND)
     """The port on machine 0. Default: 29500, or any free one on a single machine."""
+    shard: bool | str = option(
+        Switch(("all", "node")), T.SAVES_MEMORY | T.NEEDS_BACKEND | T.NEEDS_TRAINING, default=False
+    )
+    """Save memory: divide weights, gradients and optimizer state over all ranks, or over each node's, with FSDP2."""
     sync: str | None = option(Choice(("allreduce", "fp16", "powersgd", "partial")), T.NEEDS_BACKEND | T.NEEDS_TRAINING)
     """What ranks exchange: gradients whole, in fp16 or as low-rank factors, or one part of the weights a step. Default:
     allreduce."""

@@ -32,7 +32,10 @@ class Trait(Flag):
     NEEDS_BACKEND = auto()
     NEEDS_GPU = auto()
     NEEDS_PHOTOS = auto()
-    NEEDS_IMAGES = auto()  # the built-in workload; with --workload it stays None
+    NEEDS_RECIPE = auto()  # with --workload it stays None
+    NEEDS_IMAGES = auto()  # with other recipes too, as for the next
+    NEEDS_TOKENS = auto()
+    SAVES_MEMORY = auto()
     NEEDS_TRAINING = auto()
     BUILDS_OPTIMIZER = auto()  # it stays None where there is none to build
     PICKS_LABELS = auto()
@@ -41,6 +44,7 @@ class Trait(Flag):
     FORMERLY_OFF = auto()  # on by default, but a result from before it existed ran without it
 
     LOCATION = FREE_ON_RESUME | FREE_BY_RANK | FREE_BY_REPEAT | FOR_DOCTOR  # where data and other nodes are
+    BUILT_IN = NEEDS_RECIPE | NEEDS_IMAGES | NEEDS_TOKENS
     LABELLING = PICKS_LABELS | NEEDS_IMAGES | FOR_DOCTOR
     DESTINATION = OUTPUT | NEVER_SWEPT  # where and how the output goes
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.options.option import Trait
 from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.options.recipes import DEFAULT_RECIPE, LANGUAGE_MODELS, LANGUAGE_RECIPE
 
 if TYPE_CHECKING:
     from ignite_bench.options.config import Options, RunConfig
@@ -12,17 +13,28 @@ if TYPE_CHECKING:
 COMPILE_MODES_WITH_GRAPHS = ("reduce-overhead", "max-autotune")
 # DDP rearranges its buckets in the first two steps, and PowerSGD's memory is kept by bucket.
 UNCOMPRESSED_STEPS = 2
+OWNERS = {
+    Trait.NEEDS_RECIPE: "the built-in recipes",
+    Trait.NEEDS_IMAGES: "the built-in image classifiers",
+    Trait.NEEDS_TOKENS: f"--recipe {LANGUAGE_RECIPE}",
+}
 
 
 def check_as_given(config: "RunConfig") -> None:
     """The rules that no default, launcher or workload can come to satisfy."""
-    refuse(config, config.chosen_recipe.refuses, "applies to the built-in image classifiers, not to --workload")
+    chosen = "--workload" if config.workload else f"--recipe {config.recipe or DEFAULT_RECIPE}"
+    for trait, owners in OWNERS.items():
+        refuse(config, trait & config.chosen_recipe.refuses, f"applies to {owners}, not to {chosen}")
+    if config.model in LANGUAGE_MODELS and config.recipe != LANGUAGE_RECIPE:
+        raise ConfigError(f"--model {config.model} is a language model. Add --recipe {LANGUAGE_RECIPE}.")
     if config.args and not config.workload:
         raise ConfigError("--args goes to the function that --workload names. Add that, or leave out --args.")
     if config.inference:
         refuse(config, Trait.NEEDS_TRAINING | Trait.BUILDS_OPTIMIZER, "applies to training, not to --inference")
     if config.dataset_path is None:
         refuse(config, Trait.PICKS_LABELS, "needs a dataset's path")
+        if config.tokenizer:
+            raise ConfigError("--tokenizer reads text. Give the text's path, or leave it out.")
         if config.dataset not in (None, "synthetic"):
             raise ConfigError(
                 f"--dataset {config.dataset} needs a path. Give the folder that holds it, or one to download it into."
@@ -52,6 +64,8 @@ def check_with_defaults(config: "RunConfig") -> None:
     if config.precision:
         _check_precision(config, config.precision)
     _check_ranks(config)
+    if config.shard:
+        _check_sharding(config)
     if config.cuda_graph is True and (obstacle := obstacle_to_capture(config)):
         raise ConfigError(f"--cuda_graph cannot capture {obstacle}")
 
@@ -96,6 +110,24 @@ def _check_ranks(config: "RunConfig") -> None:
         raise ConfigError("--sync_bn needs batch norm in fp32. Add --keep_batchnorm_fp32.")
 
 
+def _check_sharding(config: "RunConfig") -> None:
+    conflicts = {
+        "--sync": config.sync,
+        "--bucket_mb": config.bucket_mb,
+        "--find_unused_parameters": config.find_unused_parameters,
+        "--channels_last": config.channels_last,
+        "--lower_convs": config.lower_convs,
+        "--optimizer apex_sgd": config.optimizer == "apex_sgd",
+        "--fused_optimizer for SGD": config.fused_optimizer and config.optimizer == "sgd",
+        f"--compile {config.compile}": config.compile in COMPILE_MODES_WITH_GRAPHS,
+    }
+    for flag, is_set in conflicts.items():
+        if is_set:
+            raise ConfigError(f"{flag} does not work with --shard. Leave one of them out.")
+    if config.uses_apex_amp or (config.precision and PRECISIONS[config.precision].master_weights):
+        raise ConfigError(f"{config.precision} does not work with --shard. Use amp-bf16 or amp-fp16.")
+
+
 def waits_in_every_step(options: "Options[None]") -> bool:
     """Whether a library waits for the GPU within a step, so that the host never gets ahead of it."""
     # GradScaler hands the overflow to PyTorch's fused optimizers only, and reads it for any other.
@@ -108,6 +140,8 @@ def obstacle_to_capture(options: "Options[None]", heeds_phases: bool = True) -> 
     """The cause and the remedy, as they follow "--cuda_graph cannot capture"."""
     if options.inference:
         return "--inference. Use --compile reduce-overhead."
+    if options.shard:
+        return "--shard, whose hooks allocate and free the weights. Use --compile."
     if options.accumulate > 1:
         return "--accumulate. Use --compile, or a larger --batch_size."
     if options.uses_apex:

@@ -26,6 +26,7 @@ from ignite_bench.results.result import RunResult
 
 LABEL_WIDTH = 15
 SHARES = ("accuracy", "top5")
+SHARDING = {"all": "FSDP over all ranks", "node": "FSDP within each node"}
 
 Rows = list[tuple[str, str]]
 Figures = Mapping[str, Any]  # of a run with steps, where those that are read are not None
@@ -215,7 +216,7 @@ def _rank_rows(result: RunResult) -> Rows:
     if not result.ranks:
         return []
     hosts = units.count(len({rank["host"] for rank in result.ranks}), "host")
-    sync = result.options.sync or "each works alone"
+    sync = SHARDING.get(str(result.options.shard)) or result.options.sync or "each works alone"
     if sent := result.summary.get("sync_bytes_per_step"):
         sync += f" sends {units.memory(sent)} a step"
     if result.options.sync_bn:
@@ -238,6 +239,7 @@ def _setting_rows(result: RunResult) -> Rows:
         *_rank_rows(result),
         *_data_rows(result),
         *_training_rows(result),
+        *_block_rows(result),
         ("Speed-ups", ", ".join(speed_ups) or "none"),
         *_tag_rows(options),
         *(("Resumed", f"after epoch {each['after_epoch']}, at {each['at']}") for each in result.restarts or []),
@@ -252,10 +254,30 @@ def _data_rows(result: RunResult) -> Rows:
     if options.image_size:
         shape = f"{options.image_size} px, {options.num_classes} classes"
         rows = [("Data", f"{data_name(result)}, {size_words(dataset)}; {shape}")]
+    if options.sequence_length:
+        rows = _token_rows(result)
     if dataset.get("class_names"):
         rows.append(("Classes", few(dataset["class_names"], MOST_CLASSES_NAMED)))
         rows.append(("Labels", f"from {dataset['labels_from']}"))
     return [(label, printable(text)) for label, text in rows]
+
+
+def _token_rows(result: RunResult) -> Rows:
+    dataset = result.dataset
+    if "train_tokens" not in dataset:
+        return [("Data", str(dataset.get("format")))]
+    return [
+        ("Data", f"{dataset.get('train_files')} ({dataset.get('format')}), {dataset['train_tokens']:,} tokens"),
+        ("Held out", f"{dataset.get('held_out')}, {dataset.get('test_tokens', 0):,} tokens"),
+    ]
+
+
+def _block_rows(result: RunResult) -> Rows:
+    if not (names := result.blocks):
+        return []
+    treatments = {"recomputed": result.options.activation_checkpointing, "sharded": result.options.shard}
+    done = " and ".join(word for word, is_on in treatments.items() if is_on)
+    return [("Blocks", printable(f"{len(names)} are {done}, from {names[0]} to {names[-1]}"))]
 
 
 def _tag_rows(options: StoredOptions) -> Rows:

@@ -21,7 +21,7 @@ Stage = Literal["checking", "begun", "measured"]  # once it has begun, a run may
 
 KEPT_ON_RESTART = (
     *("started_at", "run_id", "restarts", "warmup_seconds", "dataset", "summary", "ranks"),
-    *("phases", "telemetry", "skipped_steps", "arithmetic", "set_up_seconds", "passes"),
+    *("phases", "telemetry", "skipped_steps", "arithmetic", "set_up_seconds", "passes", "blocks"),
 )
 _PROCESS_TOKEN = secrets.token_hex(4)
 

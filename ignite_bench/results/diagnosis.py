@@ -64,7 +64,7 @@ def diagnose(
     rate = gain * (units_per_step or options.global_batch_size) / parts.run_seconds
     alone = f"the loader takes {units.duration(parts.loader_seconds)} a batch and the step "
     alone += units.duration(parts.resident_seconds)
-    if options.backend and not options.inference:
+    if options.backend and not (options.inference or options.shard):
         alone += f" ({units.duration(parts.solo_seconds)} without gradient sync"
         alone += ", but with --sync_bn's exchanges)" if options.sync_bn else ")"
     if abs(explained / parts.run_seconds - 1) > UNEXPLAINED_SHARE:

@@ -32,7 +32,12 @@ def find_faults(result: RunResult, counted_steps: int) -> Iterator[Notice]:
     if lost := result.summary["stalled_seconds"]:
         seconds, samples = sum(result.step_seconds), sum(epoch["samples"] for epoch in result.epochs)
         yield notice(
-            "stall", seconds=lost, share=lost / seconds, rate=samples / seconds, rate_without=samples / (seconds - lost)
+            "stall",
+            seconds=lost,
+            share=lost / seconds,
+            rate=samples / seconds,
+            rate_without=samples / (seconds - lost),
+            unit=result.unit or "samples",
         )
     if compiling := result.summary.get("compile_seconds"):
         yield notice("compiled_on_the_clock", seconds=compiling, share=compiling / sum(result.step_seconds))

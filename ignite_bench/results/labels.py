@@ -35,6 +35,8 @@ def title_of(result: RunResult) -> str:
     title = (
         f"{options.subject}, {options.precision}{' inference' if options.inference else ''}, batch {options.batch_size}"
     )
+    if options.sequence_length:
+        title += f" of {options.sequence_length:,} tokens"
     if options.accumulate > 1:
         title += f" x {options.accumulate} accumulated"
     if ranks > 1:
@@ -45,6 +47,8 @@ def title_of(result: RunResult) -> str:
 def data_name(result: RunResult) -> str | None:
     """A dataset that is known only by its format goes by its folder."""
     kind, path = result.options.dataset, result.options.dataset_path
+    if result.options.sequence_length:
+        return result.dataset.get("name")
     if kind in KNOWN_BY_NAME or not path:
         return kind
     *_, above, own = "", "", *PurePath(str(path)).parts

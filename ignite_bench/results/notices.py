@@ -29,6 +29,7 @@ SENTENCES = {
     "accuracy is too high. Remove them from one of the two.",
     "test_split_unused": "{folder} is not used. {cause}",
     "no_test_set": "The data has no labelled val or test split, so accuracy is not evaluated.",
+    "no_held_out_sequence": "The held-out data, {place}, is shorter than one sequence, so nothing is evaluated.",
     "nothing_evaluated": "Nothing could be read for evaluation ({splits}), so there is no accuracy. "
     "For images, run doctor --deep.",
     "photo_crops": "These images get imagenet-resnet50's random resized crops at {image_size} px, "
@@ -72,6 +73,7 @@ SENTENCES = {
     "short_warm_up": "Recording CUDA graphs takes three steps, so some of it may be timed. Raise --warmup_steps.",
     "evaluated_only_at_end": "Time to accuracy is the whole run's, as only its end is evaluated. Use --evaluate epoch.",
     "sync_bn_in_phases": "What --sync_bn exchanges counts as forward and backward, not as communication.",
+    "exchange_in_phases": "With --shard, what the ranks exchange counts as computation in --phases and --diagnose.",
     "graph_memory_unseen": "Under cudaMallocAsync, peak memory leaves out the CUDA graph's. Use the native allocator.",
     "cudnn_choices_kept": "cuDNN keeps the algorithms that an earlier run in this process chose, so --cudnn_benchmark "
     "may have no effect. Compare it in separate processes.",
@@ -81,10 +83,11 @@ SENTENCES = {
     "fewer_threads": "Other work took {cores:.1f} of this machine's cores, which stalls a run with a thread on "
     "each. So every side ran with --threads {threads}, and its rate is below a quiet machine's. Give --threads to "
     "choose.",
+    "too_large": "The model does not fit at any batch size.",
     "hung": "The run made no progress, and was ended.",
     # The machine
     "stall": "Stalls cost {seconds:time}, {share:.0%} of the measured time: without them the run would have done "
-    "{rate_without:,.1f} samples/s, not {rate:,.1f}. It was stopped, swapped, or lost its cores or its input "
+    "{rate_without:,.1f} {unit}/s, not {rate:,.1f}. It was stopped, swapped, or lost its cores or its input "
     "for a while. Run it again.",
     "too_many_threads": "{threads} threads share {cores} cores, which slows the run. Use --threads {fitting}.",
     "too_many_ranks": "{threads} threads share {cores} cores, which slows the run. Use fewer ranks.",

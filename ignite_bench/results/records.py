@@ -95,6 +95,10 @@ class DatasetFacts(TypedDict, total=False):
     fingerprint: str | None
     full_epoch_steps: Whole
     skipped_images: Whole
+    train_tokens: Whole
+    test_tokens: Whole
+    train_files: str
+    held_out: str
 
 
 class Rank(TypedDict, total=False):

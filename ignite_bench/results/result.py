@@ -88,6 +88,7 @@ class RunResult(Displayable):
     parameters: Amount | None = None
     model_fingerprint: str | None = None
     passes: list[str] | None = None
+    blocks: list[str] | None = None
     arithmetic: Arithmetic | None = None
     emulated: bool
     warmup_seconds: Amount

@@ -46,7 +46,7 @@ def time_the_parts(learner: Learner, share: RankShare, run: RunResult) -> Record
     resident, solo = [], []
     for _ in range(ROUNDS):  # in turn, so that drift is not taken for communication
         resident.append(_mean_step(learner.step, repeat(batch), math.ceil(steps / ROUNDS), device))
-        if learner.sync.has_ranks:
+        if learner.sync.has_ranks and learner.sync.can_work_alone:
             with learner.sync.switched_off():
                 solo.append(_mean_step(learner.step, repeat(batch), math.ceil(steps / ROUNDS), device))
     arithmetic = run.arithmetic
@@ -96,7 +96,9 @@ def _mean_step(
 def time_the_gradients(learner: Learner, step_seconds: float) -> Gradients | None:
     """When in a step each is ready, which tells how much of their exchange the backward pass can hide.
 
-    None where no hook runs, as in inference and in the replay of a CUDA graph."""
+    None where no hook runs, as in inference and in the replay of a CUDA graph, and for a sharded model."""
+    if not learner.sync.can_work_alone:
+        return None
     clock, batch = clock_for(learner.device), next(iter(learner.feed))
     learner.feed.source.settle()
     marks: dict[Tensor, Any] = {}

@@ -33,6 +33,8 @@ def setting_notices(settings: Settings, device: torch.device) -> Iterator[Notice
         yield notice("evaluated_only_at_end")
     if settings.sync_bn and settings.phases:
         yield notice("sync_bn_in_phases")
+    if settings.shard and (settings.phases or settings.diagnose):
+        yield notice("exchange_in_phases")
     if device.type == "cuda":
         if (settings.cuda_graph or settings.compile in COMPILE_MODES_WITH_GRAPHS) and not sees_graph_memory():
             yield notice("graph_memory_unseen")

@@ -56,15 +56,16 @@ def fill_in(asked: RunConfig, defaults: Mapping[str, Any], share: RankShare) -> 
     config = config.with_defaults({k: value for k, value in without(later, defaults).items() if k not in CONDITIONAL})
     # Lowering gains most on the weights' gradients, and can slow a forward pass alone.
     can_lower = device.type == "cpu" and config.precision != "apex-o1" and not config.inference
+    may_lay_out = is_tuned and not config.shard  # FSDP takes only contiguous weights
     config = config.with_defaults(
         {
             "warmup_steps": WARMUP_STEPS[device.type],
-            "channels_last": is_tuned,
-            "lower_convs": is_tuned and can_lower,
+            "channels_last": may_lay_out,
+            "lower_convs": may_lay_out and can_lower,
             "retain_heap": is_tuned and device.type == "cpu" and can_retain_heap(),
             "cudnn_benchmark": device.type == "cuda",
             "threads": min(torch.get_num_threads(), usable_cores()) if cpu_quota() else torch.get_num_threads(),
-            "sync": "allreduce" if config.backend and not config.inference else None,
+            "sync": "allreduce" if config.backend and not (config.inference or config.shard) else None,
         }
     )
     if not config.backend:
@@ -107,6 +108,8 @@ def _with_optimizer(config: RunConfig, defaults: Mapping[str, Any]) -> RunConfig
     if (name == "adamw") == (defaults.get("optimizer") == "adamw"):  # the rates of one do not suit the other
         rates = {option: defaults.get(option, value) for option, value in rates.items()}
     is_fused = defaults.get("fused_optimizer", not config.stock) or name == "apex_sgd"
+    if config.shard and name == "sgd":  # its fused kernel takes no sharded tensors
+        is_fused = False
     return config.with_defaults({"optimizer": name, "fused_optimizer": is_fused, **rates})
 
 

@@ -11,6 +11,7 @@ from ignite_bench.handlers.memory import PeakMemory
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.machine.devices import select_device
 from ignite_bench.machine.environment import describe_environment
+from ignite_bench.machine.heap import release_retained_heap
 from ignite_bench.machine.resources import RankShare, share_of_this_rank
 from ignite_bench.machine.torch_state import seed_generators, torch_state
 from ignite_bench.machine.watchdog import Watchdog
@@ -102,6 +103,8 @@ def train(
         with recorder.timing_warm_up() if is_warmed_up else nullcontext():
             learner = build_learner(model, workload, settings, share.device, feed)
         cleanup.callback(learner.close)
+        if settings.retain_heap:  # trials and sharding may have needed more than a step does
+            release_retained_heap()
         recorder.begin(learner)
 
         if turns:
@@ -113,8 +116,9 @@ def train(
                 recorder.note_passes()
                 if workload.set_up and settings.evaluate != "none":  # its last evaluation is timed too
                     evaluate(learner, islice(feed.evaluation("test"), 1))
-        can_work_alone = share.ranks > 1 and settings.warmup_steps > 0 and not (settings.sync_bn or settings.inference)
-        recorder.note_start(time_solo_steps(learner) if can_work_alone else None)
+        can_work_alone = learner.sync.can_work_alone and not (settings.sync_bn or settings.inference)
+        is_timed_alone = can_work_alone and share.ranks > 1 and settings.warmup_steps > 0
+        recorder.note_start(time_solo_steps(learner) if is_timed_alone else None)
         checkpoints.restore(learner)
 
         if not EpochLoop(learner, recorder, checkpoints, turns).run():

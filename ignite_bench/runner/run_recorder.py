@@ -79,6 +79,7 @@ class RunRecorder:
             settings = self._learner.settings
             config = self.result.known.config | {each.name: getattr(settings, each.name) for each in PASSES}
             self.result.update(config=config, passes=[each.name for each in passes_of(settings)])
+            self.result.update(blocks=list(self._learner.blocks) or None)
             self.notify(self._learner.notices)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Scoring the model at the run's precision."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 
 import torch
@@ -17,15 +18,16 @@ from ignite_bench.workloads.objective import fresh_metrics, predict
 
 def evaluate(learner: Learner, shard: Iterable[Counted]) -> Scores:
     """With several ranks, each must call it with its own shard."""
-    engine = quiet_engine(lambda engine, batch: predict(learner.workload, learner.forward, batch))
+    forward = partial(predict, learner.workload, learner.forward)
+    engine = quiet_engine(lambda engine, batch: forward(batch))
     scoreboard = Scoreboard(fresh_metrics(learner.workload, learner.device), lambda batch: batch.units).attach(engine)
     # Autotuning for the last batch's shape would empty the allocator's cache, at the next epoch's cost.
     autotunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
-        # A shard can be empty, and skipped samples can leave it shorter than planned.
-        batches = iter(shard)
-        if (first := next(batches, None)) is not None:
-            with evaluating(learner.model):
+        with evaluating(learner.model):
+            # A shard can be empty, and skipped samples can leave it shorter than planned.
+            batches = learner.sync.in_step_with_others(shard, forward)
+            if (first := next(batches, None)) is not None:
                 engine.run(chain([first], batches))
     finally:
         torch.backends.cudnn.benchmark = autotunes

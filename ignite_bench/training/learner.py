@@ -45,6 +45,7 @@ class Learner:
             self.phases = PhaseTimer(device, bool(settings.sync), settings.inference)
             for part in callable_parts(model):
                 self.phases.watch(part)
+        self.blocks: dict[str, nn.Module] = {}  # by name, if a pass works on them
         self.averaging: Averaging | None = None
         self.notices: list[Notice] = []
         self.cleanup = ExitStack()
@@ -71,7 +72,16 @@ class Learner:
         """Of a batch as the feed gives it. The caller undoes the step with `start`."""
         shapes = shapes_in(batch.batch)
         [ready] = self.feed.augmented([batch]) if self.feed.leaves_augmenting else [batch]
-        seen = observe(self.wrapped, self.workload, self.precision, self.optimizers, ready, start, updates)
+        seen = observe(
+            self.wrapped,
+            self.workload,
+            self.precision,
+            self.optimizers,
+            ready,
+            start,
+            updates,
+            self.sync.can_work_alone,
+        )
         return replace(seen, shapes=shapes)
 
     def forward(self, call: Call) -> Any:

@@ -51,8 +51,12 @@ def observe(
     batch: Counted,
     start: Snapshot,
     updates: bool = True,
+    may_break_off: bool = True,
 ) -> Observation:
-    """The caller undoes the step with `start`. A model that cannot be watched gets the reason, and no error."""
+    """The caller undoes the step with `start`. A model that cannot be watched gets the reason, and no error.
+
+    A sharded step may not break off, as other ranks would wait within it.
+    """
     model, units = wrapped.model, batch.units
     seen, counter, waits = Observation(units), FlopCounter(model), HostWaits(precision.device)
 
@@ -89,6 +93,8 @@ def observe(
         with uncompiled():
             step(counter, waits)
     except Exception as error:
+        if not may_break_off:
+            raise
         if OUT_OF_MEMORY.search(str(error)):
             return Observation(units, why_not_counted="an uncompiled step does not fit in memory")
         seen.why_not_counted = (

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ignite_bench.common.errors import ConfigError
+from ignite_bench.machine.snapshots import local_part
 from ignite_bench.training.sync.base import Sync
 from ignite_bench.workloads.feed import MicroBatches, units_in
 from ignite_bench.workloads.objective import Loss
@@ -23,6 +24,7 @@ class WeightedLoss:
         self._batches, self._sync, self._parameters = batches, sync, parameters
         self._parts: list[Tensor] = []
         self._carried: Tensor | None = None  # the sum of the weights so far
+        self._covered: Tensor | None = None  # the same, or its mean where the gradients are the ranks' mean
 
     @contextmanager
     def part(self, loss: Loss) -> Iterator[Tensor]:
@@ -64,12 +66,13 @@ class WeightedLoss:
     def _share_of(self, weight: Tensor | float, device: torch.device) -> Tensor:
         """The total is known only at the end. So the gradients hold the mean so far, and shrink as the total grows."""
         own = weight if isinstance(weight, Tensor) else torch.full((), weight, device=device)
-        earlier, self._carried = self._carried, own if self._carried is None else self._carried + own
-        is_last = len(self._parts) == len(self._batches) - 1
-        total = (self._sync.mean(self._carried) if is_last else self._carried).clamp(min=TINY)
+        self._carried = own if self._carried is None else self._carried + own
+        is_reduced = self._sync.reduces_every_batch or len(self._parts) == len(self._batches) - 1
+        earlier, self._covered = self._covered, self._sync.mean(self._carried) if is_reduced else self._carried
+        total = self._covered.clamp(min=TINY)
         if earlier is not None:
             kept, gradients = earlier / total, [each.grad for each in self._parameters if each.grad is not None]
             self._parts = [part * kept for part in self._parts]
             if gradients:
-                torch._foreach_mul_(gradients, kept)
+                torch._foreach_mul_(list(map(local_part, gradients)), kept)
         return own / total

@@ -28,9 +28,9 @@ from ignite_bench.workloads.source import DataSource
 from ignite_bench.workloads.workload import WeightAveraging, Workload
 
 FUNCTIONS: tuple[str, ...] = ("loss", "count", "collate", "optimizer", "predict", "infer", "param_groups", "schedule")
-FUNCTIONS += ("optimizers", "step", "set_up", "before_epoch", "check")
+FUNCTIONS += ("optimizers", "step", "initialize", "set_up", "before_epoch", "check")
 # They are needed before a factory is called.
-SET_EARLIER = Trait.OUTPUT | Trait.SETS_RANKS | Trait.NEEDS_BACKEND | Trait.FREE_BY_REPEAT | Trait.NEEDS_IMAGES
+SET_EARLIER = Trait.OUTPUT | Trait.SETS_RANKS | Trait.NEEDS_BACKEND | Trait.FREE_BY_REPEAT | Trait.BUILT_IN
 _used_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 

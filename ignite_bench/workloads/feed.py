@@ -48,7 +48,7 @@ class Feed:
             if not self.leaves_augmenting:
                 step = self.augmented(step)
             shapes += [shapes_in(each.batch) for each in step]
-            if self._workload.count and self._settings.sync:
+            if self._workload.count and (self._settings.sync or self._settings.shard):
                 step = [replace(each, weight=torch.full((), float(each.units), device=self._device)) for each in step]
             yield step
 

@@ -2,17 +2,20 @@
 
 import hashlib
 import inspect
+import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ignite_bench.common.errors import OUT_OF_MEMORY, BenchError, ConfigError, first_line
 from ignite_bench.handlers.metrics import leaf_metrics
 from ignite_bench.machine.snapshots import preserved
-from ignite_bench.machine.torch_state import evaluating, uncompiled
+from ignite_bench.machine.torch_state import evaluating, preserved_random_state, seed_generators, uncompiled
+from ignite_bench.machine.watchdog import note_progress
 from ignite_bench.options.callables import bound_arguments, is_from_python, plain_value
 from ignite_bench.options.config import Settings
 from ignite_bench.options.precisions import PRECISIONS
@@ -32,11 +35,16 @@ def checked_model(
 ) -> tuple[nn.Module, Record, list[Notice]]:
     """The model on the device, its description for the result, and the warnings of the workload's `check`."""
     try:
-        model = _built(workload, settings).to(device)
+        model = _built(workload, settings)
+        is_deferred = bool(settings.shard and is_on_meta(model))  # sharding allocates it, block by block
+        if not is_deferred:
+            materialize(model, list(model.modules()), workload, settings.seed, device)
+            model.to(device)
         with preserved(device, model):
-            warnings = list(
-                (workload.check(model) if workload.check else _try(workload, model, settings, device)) or ()
-            )
+            if workload.check:
+                warnings = list(workload.check(model) or ())
+            else:
+                warnings = [] if is_deferred else _try(workload, model, settings, device)
             # After a first call, which gives lazy layers their shapes. Stored fingerprints were taken there too.
             fingerprint = _fingerprint(workload, model, settings) if is_from_python(settings.subject) else None
     except BenchError:
@@ -61,7 +69,51 @@ def _built(workload: Workload, settings: Settings) -> nn.Module:
         model.train(not settings.inference)
     if not (settings.inference or any(parameter.requires_grad for parameter in model.parameters())):
         raise ConfigError(f"{settings.subject_flag} has no parameter to train. Set requires_grad on some.")
+    if is_on_meta(model) and not workload.initialize:
+        raise ConfigError(f"{settings.subject_flag} is on the meta device. Give the workload initialize=.")
     return model
+
+
+def is_on_meta(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+
+
+@torch.no_grad()
+def materialize(
+    model: nn.Module, modules: Sequence[nn.Module], workload: Workload, seed: int, device: torch.device
+) -> None:
+    """Gives values to what these modules of the model have on the meta device.
+
+    Each draws from its own seed, and in fp32. So the weights are the same whether this is done at once or in parts.
+    """
+    places = {module: number for number, module in enumerate(model.modules())}
+    made: dict[Tensor, Tensor] = {}  # tied weights stay tied
+    for module in modules:
+        own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+        if not (on_meta := {name: tensor for name, tensor in own.items() if tensor.is_meta}):
+            continue
+        for name, tensor in on_meta.items():
+            if tensor not in made:
+                dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+                values = torch.full_like(
+                    tensor, math.nan if tensor.is_floating_point() else 0, dtype=dtype, device=device
+                )
+                made[tensor] = (
+                    nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+                )
+            setattr(module, name, made[tensor])
+        assert workload.initialize
+        with preserved_random_state(device):
+            seed_generators(hash((seed, places[module])) % 2**63, device)
+            workload.initialize(module)
+        for name in on_meta:
+            if getattr(module, name).isnan().any():
+                raise ConfigError(
+                    f"The workload's initialize leaves {name} of a {type(module).__name__} unset. Fill it."
+                )
+        note_progress()
+    for tensor, values in made.items():
+        values.data = values.data.to(tensor.dtype)
 
 
 def _try(workload: Workload, model: nn.Module, settings: Settings, device: torch.device) -> list[str]:
@@ -111,7 +163,7 @@ def _fingerprint(workload: Workload, model: nn.Module, settings: Settings) -> st
     if not settings.workload:
         return model_fingerprint(model)
     functions = [settings.workload, workload.loss, workload.optimizer, workload.collate]
-    functions += filter(None, (workload.optimizers, workload.step))
+    functions += filter(None, (workload.optimizers, workload.step, workload.initialize))
     functions += filter(None, (workload.param_groups, workload.schedule, workload.set_up, workload.before_epoch))
     return model_fingerprint(Wrapped(model, repr(list(map(function_facts, functions)))))
 

@@ -8,8 +8,11 @@ from ignite_bench.common.errors import ConfigError
 from ignite_bench.machine.resources import RankShare
 from ignite_bench.options.callables import identity
 from ignite_bench.options.config import RunConfig, Settings
+from ignite_bench.options.recipes import LANGUAGE_RECIPE
 from ignite_bench.results.records import DatasetFacts, Notice
 from ignite_bench.workloads.factory import build_workload, imported
+from ignite_bench.workloads.language.recipe import check_model_name, language_model
+from ignite_bench.workloads.language.tokens import open_tokens
 from ignite_bench.workloads.source import DataSource
 from ignite_bench.workloads.torch_datasets import DatasetSource
 from ignite_bench.workloads.vision.datasets.opening import dataset_key, download_if_missing, open_dataset
@@ -25,12 +28,16 @@ def check_workload_is_known(config: RunConfig) -> None:
     if isinstance(config.workload, str):
         imported(config.workload, "workload")
     if config.model is not None:
-        find_factory(config.model)
+        (check_model_name if reads_tokens(config) else find_factory)(config.model)
+
+
+def reads_tokens(config: RunConfig) -> bool:
+    return config.recipe == LANGUAGE_RECIPE
 
 
 def fetch_workload(config: RunConfig) -> None:
     """One process on each node does it, before any opens the workload."""
-    if not config.workload:
+    if not (config.workload or reads_tokens(config)):
         download_if_missing(config)
 
 
@@ -53,6 +60,10 @@ def open_workload(config: RunConfig, share: RankShare, kept: dict[object, Any] |
 
     if config.workload:  # it holds the model, whose layers get their modes when it is built
         return reused((identity(config.workload), config.args, config.dataset_path, config.inference), from_the_factory)
+    if reads_tokens(config):
+        return language_model(
+            config, share, lambda: reused((config.dataset_path, config.tokenizer), lambda: open_tokens(config))
+        )
     data = reused(dataset_key(config, share.device), lambda: open_dataset(config, share.device))
     return RECIPES[str(config.recipe)](config, data, share.device)
 
@@ -83,6 +94,11 @@ def check_fit(settings: Settings, workload: Workload, share: RankShare) -> None:
         raise ConfigError("--target_accuracy needs a metric called accuracy. Add it to the workload's metrics.")
     if settings.inference and not (workload.infer or workload.predict or workload.loss):
         raise ConfigError("--inference cannot time a step that trains. Give the workload infer=.")
+    for name in ("step", "averaging", "set_up"):
+        if settings.shard and getattr(workload, name):
+            raise ConfigError(
+                f"--shard does not take a workload with {name}=, which needs whole weights. Leave it out."
+            )
     if settings.lr_schedule == "workload" and not workload.schedule:
         raise ConfigError("--lr_schedule workload needs a Workload with schedule=. Choose another.")
 

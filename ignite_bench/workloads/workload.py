@@ -52,6 +52,7 @@ class Workload:
     param_groups: Callable[[Any], Iterable[Mapping[str, Any]]] | None = None
     schedule: Callable[[float], float] | None = None  # from the share of the steps done, to the share of the rate
     averaging: WeightAveraging | None = None
+    initialize: Callable[[Any], object] | None = None  # fills one module's own weights, for a model on the meta device
     set_up: Callable[[Any], object] | None = None  # fits the model to the data, on the clock
     before_epoch: Callable[[Any, int], object] | None = None
     check: Callable[[Any], Iterable[Any] | None] | None = None  # raises to refuse the model, or returns warnings

@@ -200,6 +200,25 @@ def test_a_default_batch_that_does_not_fit_is_halved_and_a_given_one_is_not(mach
         tune(batch_size=32)
 
 
+def test_checkpointing_is_raced_only_where_memory_is_the_limit(machine):
+    def rate(config):
+        return 100 * config["batch_size"] ** 0.5 * (0.8 if config["activation_checkpointing"] else 1)
+
+    traits, names = {"device": "cuda:0", "kept_by_checkpointing": 0.3}, "batch_size,activation_checkpointing"
+    machine(rate, bytes_per_sample=GIB // 3, **traits)
+    assert tune(vary=names, budget=900).changes == {"activation_checkpointing": True, "batch_size": 64}
+    machine(rate, bytes_per_sample=GIB // 3, accuracy=lambda config: 0.9 - config["batch_size"] / 1000, **traits)
+    assert tune(vary=names, budget=900, max_accuracy_drop=1).changes == {}
+    box = machine(typical, **traits)
+    assert "activation_checkpointing (memory is not the limit)" in words(tune(vary=names))
+    assert not any(config["activation_checkpointing"] for config in box.ran)
+
+
+def test_a_given_batch_that_does_not_fit_is_tried_with_checkpointing(machine):
+    machine(lambda config: 500, device="cuda:0", bytes_per_sample=GIB, kept_by_checkpointing=0.3)
+    assert "--activation_checkpointing=true" in tune(batch_size=32).command
+
+
 def test_only_the_changes_that_hold_their_accuracy_are_kept(machine):
     machine(
         typical,

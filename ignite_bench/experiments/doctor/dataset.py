@@ -18,6 +18,7 @@ from ignite_bench.experiments.doctor import Section
 from ignite_bench.machine.environment import describe_rank
 from ignite_bench.machine.resources import usable_cores
 from ignite_bench.options.config import RunConfig
+from ignite_bench.workloads.language.tokens import count_tokens, open_tokens
 from ignite_bench.workloads.vision.datasets.cifar import CIFARS
 from ignite_bench.workloads.vision.datasets.dataset import Dataset, Encoded, FileSplit, PixelSplit, bytes_of
 from ignite_bench.workloads.vision.datasets.files import UnreadableFile
@@ -25,6 +26,7 @@ from ignite_bench.workloads.vision.datasets.images import open_images
 from ignite_bench.workloads.vision.datasets.opening import open_dataset
 
 MOST_CLASSES_NAMED = 20
+TOKENS_AT_ONCE = 2**24
 FILES_TIMED, READERS, MOST_READING_SECONDS = 2000, 8, 5
 
 
@@ -64,6 +66,31 @@ def examine_dataset(config: RunConfig, deep: bool) -> Section:
         checked = f"all {decoded:,} were checked" if deep else f"{decoded} were checked; --deep checks all"
         section.rows.append(("Images", f"decoded in workers; {checked}"))
     section.rows.append(("Fingerprint", data.fingerprint))
+    return section
+
+
+def examine_tokens(config: RunConfig, deep: bool) -> Section:
+    section, extremes = Section(f"Dataset {config.dataset_path}"), []
+    try:
+        corpus = open_tokens(config)
+        assert corpus
+        for file in (*corpus.train, *corpus.test):
+            starts = range(0, file.length, TOKENS_AT_ONCE)
+            for ids in (file.read(start, TOKENS_AT_ONCE) for start in starts) if deep else [file.sample()]:
+                extremes += [int(ids.min()), int(ids.max())] if len(ids) else []
+    except DataError as error:
+        section.faults.append(str(error))
+        return section
+    checked = "all were checked" if deep else "in a sample; --deep checks all"
+    section.rows += [
+        ("Format", printable(corpus.format)),
+        ("Train", f"{count_tokens(corpus.train):,} tokens in {units.count(len(corpus.train), 'file')}"),
+        ("Held out", printable(f"{count_tokens(corpus.test):,} tokens: {corpus.held_out}")),
+        ("Token ids", f"from {min(extremes, default=0):,} to {max(extremes, default=0):,}; {checked}"),
+        ("Fingerprint", corpus.fingerprint),
+    ]
+    if min(extremes, default=0) < 0:
+        section.faults.append("Some token ids are negative. Save the tokens without padding or masks.")
     return section
 
 

@@ -13,7 +13,7 @@ from ignite_bench.common import text, units
 from ignite_bench.common.errors import DataError, RunError
 from ignite_bench.common.files import check_writable, expanded, new_result_path
 from ignite_bench.experiments.doctor import Section
-from ignite_bench.experiments.doctor.dataset import examine_dataset
+from ignite_bench.experiments.doctor.dataset import examine_dataset, examine_tokens
 from ignite_bench.experiments.doctor.qualification import qualify
 from ignite_bench.experiments.doctor.rates import each_device_alone
 from ignite_bench.launch.placement import on_cpu_ranks, place
@@ -35,9 +35,15 @@ from ignite_bench.options.precisions import PRECISIONS, PrecisionSpec
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.results.records import Examination
 from ignite_bench.results.result import RunResult
+from ignite_bench.workloads.opening import reads_tokens
 from ignite_bench.workloads.vision.pipelines.workers import free_shared_memory
 
-EXTRAS = {"pyarrow": "parquet datasets", "timm": "--model timm:NAME", "pynvml": "GPU clocks, power and faults"}
+EXTRAS = {
+    "pyarrow": "parquet datasets",
+    "timm": "--model timm:NAME",
+    "transformers": "--model hf:NAME",
+    "pynvml": "GPU clocks, power and faults",
+}
 
 
 def examine(config: RunConfig, deep: bool) -> int:
@@ -63,7 +69,11 @@ def examine(config: RunConfig, deep: bool) -> int:
         if show(each_device_alone(config, [torch.device("cuda", i) for i in gpus] or [device])):
             exit_code = RunError.exit_code
     # Last, so that no other node waits for a deep check.
-    if reports and config.dataset_path and show([examine_dataset(config, deep)]):
+    if (
+        reports
+        and config.dataset_path
+        and show([(examine_tokens if reads_tokens(config) else examine_dataset)(config, deep)])
+    ):
         exit_code = exit_code or DataError.exit_code
     if output:
         _as_result(shown, config, device).save(output, config.overwrite)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ignite_bench.common.errors import BenchError, CheckpointError, Hang
+from ignite_bench.common.errors import BenchError, CheckpointError, Hang, TooLarge
 from ignite_bench.common.files import expanded
 from ignite_bench.experiments.sweeps.folder import result_path
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep, setting_words
@@ -48,7 +48,7 @@ def _check_in_this_process(sweep: Sweep, python: str | None, _: object = None) -
         try:
             with Watchdog(config.timeout or sweep.timeout).watching():
                 models += [checker.check(config)] if its_python == python else []
-        except Hang:  # its first run will show that, and the others go on
+        except (Hang, TooLarge):  # its first run will show that, and the others go on
             models.append({"parameters": None, "model_fingerprint": None})
         except BenchError as error:
             if not sweep.swept:
@@ -89,7 +89,7 @@ class _Checker:
         work = [
             getattr(settings, name) for name in options_with(Trait.WORK) if name not in ("batch_size", "accumulate")
         ]
-        shape = *map(identity, (settings.subject, *work)), settings.batch_size == 1, settings.sync_bn
+        shape = *map(identity, (settings.subject, *work)), settings.batch_size == 1, settings.sync_bn, settings.shard
         asked_for = tuple(each.name for each in PASSES if each.is_speed_up and each.was_asked_for(asked))
         if (trial := (*shape, asked_for)) not in self._models:
             with torch_state(RunConfig(), share.device):

@@ -8,7 +8,7 @@ from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments.tuning.answer import AccuracyCheck, Findings
 from ignite_bench.experiments.tuning.candidates import Candidates
 from ignite_bench.experiments.tuning.folder import changes_of
-from ignite_bench.experiments.tuning.knobs import KNOBS, Changes
+from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, without_changes
 from ignite_bench.experiments.tuning.trial_runner import label_of
 from ignite_bench.results.result import RunResult
 
@@ -22,7 +22,7 @@ def keep_what_holds(candidates: Candidates, best: Changes, findings: Findings) -
     choices = [kept for count in range(1, len(risky) + 1) for kept in combinations(risky, count)]
     choices.sort(key=lambda kept: prod(findings.gains.get((name,), 1) for name in kept), reverse=True)
     for kept in (*choices, ()):
-        changes = start | {name: value for name, value in best.items() if name in kept or name not in risky}
+        changes = start | without_changes(best, set(risky) - set(kept))
         if not kept:
             break
         check = _check(candidates, start, changes, label_of({name: best[name] for name in kept}))

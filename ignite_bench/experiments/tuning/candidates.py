@@ -16,6 +16,8 @@ from ignite_bench.experiments.tuning.trial_runner import (
     peak_bytes,
     room_bytes,
 )
+from ignite_bench.options.config import options_with
+from ignite_bench.options.option import Trait
 from ignite_bench.results.result import RunResult
 
 LARGEST_GROUP = 5
@@ -38,6 +40,11 @@ class Candidates:
 
     def memory(self, like: RunResult) -> MemoryLine:
         return MemoryLine(like, [*self.trials.by_stage["search"], *self.trials.by_stage["fit"]])
+
+    def is_short_of_memory(self, changes: Changes) -> bool:
+        """Whether twice its batch would not fit."""
+        like = self.latest(changes) or self.start
+        return self.memory(like).bytes_at(2 * like.options.batch_size) > room_bytes(like)
 
     def speedup(self, leader: Changes, setting: Changes) -> Speedup:
         own, leaders = self.trials.of("search", setting), self.trials.of("search", leader)
@@ -102,4 +109,6 @@ class Candidates:
         return int((self.start.config | changes)["batch_size"])
 
     def _bytes(self, like: RunResult, changes: Changes) -> float:
-        return self.memory(like).bytes_at(self._batch(changes))
+        """With a new way to save memory, the guess is that twice the batch takes what the leader does."""
+        saves = any(changes.get(name) and not like.config.get(name) for name in options_with(Trait.SAVES_MEMORY))
+        return self.memory(like).bytes_at(self._batch(changes) // 2 if saves else self._batch(changes))

@@ -1,11 +1,12 @@
 """The options that `tune` varies, and which values are worth a race from where it stands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ignite_bench.comparison.sides import WHOLE_SAMPLES, rows_per_second
-from ignite_bench.options.config import StoredOptions
+from ignite_bench.options.config import StoredOptions, options_with
+from ignite_bench.options.option import Trait
 from ignite_bench.options.rules import obstacle_to_capture
 from ignite_bench.results.labels import unit_of
 from ignite_bench.results.records import Record
@@ -22,6 +23,7 @@ class Position:
     start: RunResult  # with its diagnosis
     leader: RunResult
     varied: tuple[str, ...]
+    is_short_of_memory: bool = False  # whether twice the leader's batch would not fit
 
     @property
     def options(self) -> StoredOptions:
@@ -103,6 +105,8 @@ def _threads(at: Position) -> Moves:
 
 def _layout(name: str) -> Callable[[Position], Moves]:
     def moves(at: Position) -> Moves:
+        if at.options.shard:
+            return "a sharded model does not take it"
         is_open = at.start.options.stock or "channels_last" not in at.varied  # else it is on where it applies
         if not (is_open or at.start.options.channels_last):
             return "the model has no convolution that could use it"
@@ -126,16 +130,35 @@ def _cuda_graph(at: Position) -> Moves:
 
 def _syncs(at: Position) -> Moves:
     if at.start.world_size == 1 or not at.options.sync:
-        return "no ranks exchange gradients"
+        return "the model is sharded" if at.options.shard else "no ranks exchange gradients"
     if at.share_of("resident_seconds", less="solo_seconds") < NOTABLE_SHARE:
         return f"communication takes under {NOTABLE_SHARE:.0%} of the time"
     return [{"sync": name} for name in ("allreduce", "fp16", "powersgd", "partial") if name != at.options.sync]
+
+
+def _saving_memory(name: str, value: object) -> Callable[[Position], Moves]:
+    """It costs time, so it can win only through the larger batch that it allows."""
+
+    def moves(at: Position) -> Moves:
+        if name == "shard" and at.start.world_size == 1:
+            return "there is one rank"
+        if getattr(at.options, name):
+            return [{name: False}]
+        if at.options.inference or not at.is_short_of_memory:
+            return "memory is not the limit"
+        if "batch_size" not in at.varied:
+            return "the batch is fixed"
+        return [{name: value, "batch_size": 2 * at.options.batch_size}]
+
+    return moves
 
 
 KNOBS = {
     "precision": Knob(_precisions, changes_learning=True),
     "num_workers": Knob(_workers),
     "batch_size": Knob(_batches, changes_learning=True),
+    "activation_checkpointing": Knob(_saving_memory("activation_checkpointing", True)),
+    "shard": Knob(_saving_memory("shard", "all")),
     "sync": Knob(_syncs, changes_learning=True),
     "cuda_graph": Knob(_cuda_graph),
     "lower_convs": Knob(_layout("lower_convs")),
@@ -146,4 +169,10 @@ KNOBS = {
 
 
 def learning_the_same(changes: Changes) -> Changes:
-    return {name: value for name, value in changes.items() if not KNOBS[name].changes_learning}
+    return without_changes(changes, [name for name in changes if KNOBS[name].changes_learning])
+
+
+def without_changes(changes: Changes, names: Collection[str]) -> Changes:
+    """What saves memory goes with the batch that it was for."""
+    savers = [name for name in options_with(Trait.SAVES_MEMORY) if changes.get(name) and "batch_size" in names]
+    return {name: value for name, value in changes.items() if name not in (*names, *savers)}

@@ -18,7 +18,7 @@ from ignite_bench.experiments.tuning.knobs import Changes, speed
 from ignite_bench.experiments.tuning.largest_batch import find_largest_batch
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.experiments.tuning.search import Search
-from ignite_bench.experiments.tuning.trial_runner import TrialRunner, briefly
+from ignite_bench.experiments.tuning.trial_runner import TrialRunner, briefly, label_of
 from ignite_bench.launch.placement import place
 from ignite_bench.launch.supervisor import check_can_supervise
 from ignite_bench.options.recipes import DEFAULTS
@@ -81,26 +81,43 @@ def _ranks(plan: TuningPlan) -> int:
     return placement.world_size if placement else 1
 
 
+def _ways_to_save_memory(plan: TuningPlan) -> list[Changes]:
+    ways: Changes = {"activation_checkpointing": True}
+    if _ranks(plan) > 1:
+        ways["shard"] = "all"
+    return [{name: value} for name, value in ways.items() if name in plan.varied and not plan.config.inference]
+
+
 def _measure_start(runner: TrialRunner) -> tuple[RunResult, Changes]:
-    """If its batch is ours to choose and does not fit, the starting point is the first half of it that does."""
+    """If it does not fit, its batch is halved, and then memory is saved in other ways, as far as those are open."""
     plan, budget, changes = runner.plan, runner.budget, Changes()
     checks_accuracy = plan.max_accuracy_drop is not None
     overrides = briefly(FIRST_SECONDS)
     overrides["evaluate"] = "end" if checks_accuracy else "none"
     overrides["diagnose"] = bool({"num_workers", "sync"} & set(plan.varied))
+    savers, lack = _ways_to_save_memory(plan), None
     while True:
         budget.say("Measuring the starting point")
         began, trial = time.monotonic(), replace(runner.trial(changes, **overrides), sweep=None)
         if (start := runner.alone(trial, budget.left)) is None:
             raise RunError(f"The starting point alone takes longer than --budget {plan.budget:g}. Raise it.")
-        if start.status != "out_of_memory":
+        if start.status == "out_of_memory":
+            lack = start.error
+        elif start.status == "failed" and (tried := [name for name in changes if name != "batch_size"]):
+            changes = {name: value for name, value in changes.items() if name != tried[-1]}  # the model refuses it
+        else:
             break
         defaults = DEFAULTS | trial.config.recipe_defaults()
         size = start.options.batch_size or resolve_batch(trial.config, _ranks(plan), defaults).batch_size or 1
-        if "batch_size" not in plan.varied or size == 1:
-            raise OutOfMemory(f"The starting point does not fit in memory. {start.error}")
-        changes = {"batch_size": size // 2}
-        budget.say(f"  Batch {size:,} does not fit in memory")
+        if any(each["code"] == "too_large" for each in start.notices or []):  # only sharding can help
+            size, savers = 1, [each for each in savers if "shard" in each]
+        budget.say(f"  {label_of(changes)} does not fit in memory")
+        if "batch_size" in plan.varied and size > 1:
+            changes = changes | {"batch_size": size // 2}
+        elif savers:
+            changes = changes | savers.pop(0)
+        else:
+            raise OutOfMemory(f"The starting point does not fit in memory. {lack}")
     if start.status != "completed":
         raise RunError(f"The starting point does not run, so there is nothing to tune. {start.error}")
     if checks_accuracy and start.dataset["synthetic"]:

@@ -7,6 +7,7 @@ from ignite_bench.experiments.tuning.answer import NEAR_THE_BEST, NO_TIME, Findi
 from ignite_bench.experiments.tuning.candidates import Candidates, Speedup
 from ignite_bench.experiments.tuning.folder import changes_of
 from ignite_bench.experiments.tuning.knobs import KNOBS, Changes, Position
+from ignite_bench.options.config import UNSET
 from ignite_bench.results.result import RunResult
 
 WORTH_TAKING = 1.03  # less is lost in the noise of a short race
@@ -17,6 +18,7 @@ FEWEST_SECONDS_TO_COMPILE = 40
 STAGES = (
     ("precision", "num_workers"),
     ("batch_size",),
+    ("activation_checkpointing", "shard"),
     ("sync", "cuda_graph", "lower_convs", "channels_last", "threads"),
     ("compile",),
 )
@@ -92,7 +94,8 @@ class Search:
             self._take({"batch_size": min(size for size, gain in gains.items() if gain * WORTH_TAKING > best)})
 
     def _moves(self, name: str) -> list[Changes]:
-        moves = KNOBS[name].moves(Position(self._candidates.start, self.leader, self._varied))
+        is_short = self._candidates.is_short_of_memory(self.best)
+        moves = KNOBS[name].moves(Position(self._candidates.start, self.leader, self._varied, is_short))
         if isinstance(moves, str):
             if name not in self._raced:
                 self.findings.passed_over[name] = moves
@@ -128,7 +131,7 @@ class Search:
         self.best = after
 
     def _after(self, move: Changes) -> Changes:
-        first = self._candidates.start.config
+        first = UNSET | self._candidates.start.config
         changes = {name: value for name, value in (self.best | move).items() if value != first[name]}
         return changes_of(self._candidates.start) | changes
 

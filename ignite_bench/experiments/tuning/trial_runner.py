@@ -117,4 +117,5 @@ class MemoryLine:
 
 
 def _kind(result: RunResult) -> list[object]:
-    return [result.config[name] for name in ("precision", "compile", "cuda_graph", "lower_convs")]
+    savers = [bool(result.config.get(name)) for name in options_with(Trait.SAVES_MEMORY)]
+    return [*savers, *(result.config[name] for name in ("precision", "compile", "cuda_graph", "lower_convs"))]

@@ -6,19 +6,18 @@ from typing import Any
 import ignite.distributed as idist
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
-from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from ignite_bench.common.errors import CheckpointError
 from ignite_bench.common.files import expanded
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.machine.torch_state import RandomState
-from ignite_bench.options.config import options_with
-from ignite_bench.options.declarations import OutputOptions
+from ignite_bench.options.config import Settings, options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice, Record
 from ignite_bench.results.result import RunResult
+from ignite_bench.results.statistics import reaches
 from ignite_bench.runner.checkpointing.folder import Folder
 from ignite_bench.runner.checkpointing.matching import check_same_run, left_to_a_trial, moved_notices
 from ignite_bench.training.learner import Learner
@@ -29,14 +28,19 @@ MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 class Checkpoints:
     """Idle without --checkpoint_dir. Every rank must make the same calls."""
 
-    def __init__(self, options: OutputOptions[Any], result: ResultBuilder) -> None:
+    def __init__(self, options: Settings, result: ResultBuilder) -> None:
         """With --resume, `result` gets the earlier figures at once, so that no failure can leave an emptier result."""
         self._options, self._result = options, result
         self._folder: Folder | None = None
         self._saved_epoch: int | None = None
         if options.checkpoint_dir is None:
             return
-        self._folder = Folder(expanded(options.checkpoint_dir), idist.get_rank())
+        kind = Folder
+        if options.shard:
+            from ignite_bench.runner.checkpointing.sharded import ShardedFolder  # late, as it takes a second
+
+            kind = ShardedFolder
+        self._folder = kind(expanded(options.checkpoint_dir), idist.get_rank())
         try:
             self._folder.claim()
             self._take_stock(self._folder)
@@ -66,11 +70,7 @@ class Checkpoints:
         if not (self._folder and self._saved_epoch):
             return
         try:
-            content = self._folder.read(self._saved_epoch)
-            if content["format_version"] == 1 and content["model"].keys() != learner.model.state_dict().keys():
-                # It stored a user's model within the module that calls the loss.
-                consume_prefix_in_state_dict_if_present(content["model"], "model.")
-            Checkpoint.load_objects(self._parts, content)
+            Checkpoint.load_objects(self._parts, self._folder.load(self._saved_epoch, self._parts))
         except (*MALFORMED, RuntimeError) as error:
             raise self._folder.unreadable(self._saved_epoch, error) from error
 
@@ -113,7 +113,10 @@ class Checkpoints:
     def _take_over(self, folder: Folder, epoch: int) -> None:
         try:
             earlier = ResultBuilder.from_state_dict(folder.read(epoch)["run"])
-            check_same_run(earlier.known, self._result.known, folder.file(epoch))
+            goes_on = len(earlier.epochs) < self._options.max_epochs and not any(
+                reaches(each, self._options.target_accuracy) for each in earlier.epochs
+            )
+            check_same_run(earlier.known, self._result.known, folder.file(epoch), bool(self._options.shard and goes_on))
             if self._saved_epoch:
                 self._result.continue_after(earlier)
                 self._note_machines(earlier.known, epoch)
@@ -124,6 +127,8 @@ class Checkpoints:
         result = self._result
         if result.has_epochs_left:
             result.notify(moved_notices(earlier, result.known, epoch))
+            if earlier.arithmetic and earlier.world_size != result.known.world_size:
+                result.update(arithmetic=earlier.arithmetic | {"not_counted": "the number of ranks has changed"})
             return
         kept = [*options_with(Trait.FOLLOWS_MACHINE), *left_to_a_trial(earlier, result.known)]
         config = result.known.config | {name: earlier.config[name] for name in kept}

@@ -2,16 +2,20 @@
 
 import os
 import re
+import shutil
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from ignite_bench.common.errors import BenchError, CheckpointError, OutOfMemory, RunError
 from ignite_bench.common.files import UNFINISHED_FILES, atomic_file, check_writable
 
 FORMAT_VERSION = 2
+SHARDS = ".shards"  # the ending of a folder beside a sharded run's file
 
 
 def holds_checkpoint(folder: Path) -> bool:
@@ -51,6 +55,8 @@ class Folder:
     def keep_only(self, epoch: int | None) -> None:
         for other in self.epochs() - {epoch}:
             self.file(other).unlink(missing_ok=True)
+        for shards in set(self.path.glob(f"epoch-*{SHARDS}")) - {self.path / f"epoch-{epoch}{SHARDS}"}:
+            shutil.rmtree(shards, ignore_errors=True)
 
     def remove_unfinished_files(self) -> None:
         """Call it while no rank writes."""
@@ -80,6 +86,14 @@ class Folder:
             raise CheckpointError(
                 f"{path} has format {content['format_version']}, newer than {FORMAT_VERSION}. Upgrade ignite_bench."
             )
+        return content
+
+    def load(self, epoch: int, parts: Mapping[str, Any]) -> dict[str, Any]:
+        """The states of these parts, by their names."""
+        content = self.read(epoch)
+        if content["format_version"] == 1 and content["model"].keys() != parts["model"].state_dict().keys():
+            # It stored a user's model within the module that calls the loss.
+            consume_prefix_in_state_dict_if_present(content["model"], "model.")
         return content
 
     def unreadable(self, epoch: int, error: Exception) -> BenchError:

@@ -16,7 +16,7 @@ from ignite_bench.results.result import RunResult
 from ignite_bench.training.passes.table import PASSES
 
 
-def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
+def check_same_run(earlier: RunResult, now: RunResult, path: Path, takes_other_ranks: bool = False) -> None:
     before, after = _settings(earlier), _settings(now)
     given = {*(earlier.given_options or ()), *(now.given_options or ())}
     for name in set(options_with(Trait.FOLLOWS_MACHINE)) - given:  # a requeued job may land elsewhere
@@ -26,6 +26,9 @@ def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
     if "precision" not in given and before["precision"] == "fp32" and after["precision"] in BY_TYPE_OF_WEIGHTS.values():
         # Earlier releases called a model that comes in a half type fp32.
         before |= {name: after[name] for name in ("precision", "keep_batchnorm_fp32")}
+    if takes_other_ranks and earlier.world_size != now.world_size:  # the global batch must stay
+        before = without(Trait.SETS_RANKS | Trait.FOLLOWS_MACHINE, before)
+        del before["batch_size"], before["accumulate"]
     is_scheduled = before["lr_schedule"] != "constant"
     if not is_scheduled and after["max_epochs"] >= before["max_epochs"]:
         del before["max_epochs"]
@@ -35,7 +38,7 @@ def check_same_run(earlier: RunResult, now: RunResult, path: Path) -> None:
         for name, value in before.items()
         if value != after.get(name)
     ]
-    if earlier.world_size != now.world_size:
+    if earlier.world_size != now.world_size and not takes_other_ranks:
         differences.append(f"  the ranks were {earlier.world_size}, and are {now.world_size}")
     if earlier.dataset["fingerprint"] != now.dataset["fingerprint"]:
         differences.append(f"  the data was {_data(earlier)}, and is {_data(now)}")
@@ -95,5 +98,9 @@ def _machine(run: RunResult) -> Record:
     facts: Record = {name: value for name, value in run.environment.items() if name in told}
     if half_types := [device["half_types"] for device in run.environment["devices"] if "half_types" in device]:
         facts["half-precision hardware"] = " and ".join(half_types[0]) or "none"
-    facts |= {"hardware": hardware_words(run.environment), "torch": run.environment["versions"]["torch"]}
+    facts |= {
+        "hardware": hardware_words(run.environment),
+        "torch": run.environment["versions"]["torch"],
+        "ranks": run.world_size,
+    }
     return facts | {name: run.config[name] for name in options_with(Trait.FOLLOWS_MACHINE)}

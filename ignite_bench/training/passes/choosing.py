@@ -22,6 +22,7 @@ from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.passes.base import Pass
+from ignite_bench.training.passes.blocks import ActivationCheckpointing
 from ignite_bench.training.passes.table import build_learner, passes_of
 from ignite_bench.training.passes.trial import (
     Failure,
@@ -64,12 +65,14 @@ def choose_passes(
     drop(obstacles())
     speed_ups = [each for each in passes_of(settings) if each.is_speed_up]
     asked_for = [each for each in speed_ups if each.was_asked_for(asked)]
-    if speed_ups or PRECISIONS[settings.precision].half_type:
+    # A trial needs the whole model with its optimizer, so a sharded one is tried only in warm-up.
+    if (speed_ups or PRECISIONS[settings.precision].half_type) and not settings.shard:
         with closing(Snapshot(device, model)) as plain_model:
             trials = _Trials(model, plain_model, workload, settings, device)
             if not isinstance(plain := trials.plain_outcome(), Failure):
                 drop(passes_not_taken(speed_ups, trials.trial, plain, asked_for, first_of_any_rank))
             elif not plain.is_out_of_memory:  # for then the run may yet fit, fused or compiled
+                trials.blame_checkpointing(plain.cause)
                 trials.blame_the_precision(plain.cause)
                 if untried := [each for each in speed_ups if each not in asked_for]:
                     drop(dict.fromkeys(untried, ""))
@@ -99,6 +102,13 @@ class _Trials:
             if failure is None or failure.is_out_of_memory:
                 break
         return failure or outcome
+
+    def blame_checkpointing(self, cause: str) -> None:
+        """Refuses it if the plain step works without."""
+        if (settings := self._settings).activation_checkpointing:
+            self._settings = replace(settings, activation_checkpointing=False)
+            if not isinstance(self.plain_outcome(), Failure):
+                raise ActivationCheckpointing().refusal(settings, cause)
 
     def blame_the_precision(self, cause: str) -> None:
         """Refuses it if the plain step works in fp32."""

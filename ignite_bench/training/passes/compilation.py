@@ -25,20 +25,25 @@ class Compilation(Pass):
         # After a few recompilations in one process, torch.compile would quietly run the model uncompiled.
         torch.compiler.reset()
         if learner.workload.step and not learner.settings.inference:
-            learner.module = self._with_compiled_parts(learner)
+            # The step holds backward passes and optimizers, so only the models that it calls are compiled.
+            learner.module = self._with_compiled_parts(learner, callable_parts(learner.model))
+        elif learner.settings.shard and learner.blocks:  # between them, FSDP's hooks run eagerly
+            learner.module = self._with_compiled_parts(learner, list(learner.blocks.values()))
         else:
             learner.module = torch.compile(learner.module, mode=str(learner.settings.compile))
         learner.cleanup.callback(torch.compiler.reset)  # its cache holds the model, and the pools of CUDA graphs
 
-    def _with_compiled_parts(self, learner: Learner) -> Forward:
-        """A workload's own step holds backward passes and optimizers, so only the models that it calls are compiled."""
+    def _with_compiled_parts(self, learner: Learner, parts: list[nn.Module]) -> Forward:
         module, mode, called = learner.module, str(learner.settings.compile), set[object]()
 
         def call_compiled(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             called.add(forward)
             return forward(*args, **kwargs)
 
-        parts = [part for part in callable_parts(learner.model) if not isinstance(part, torch.jit.ScriptModule)]
+        parts = [part for part in parts if not isinstance(part, torch.jit.ScriptModule)]
+        # Blocks of one class share their code, and past this limit those of further shapes would stay eager.
+        limit = torch._dynamo.config.recompile_limit * max(1, len(parts))
+        learner.cleanup.enter_context(torch._dynamo.config.patch(recompile_limit=limit))
         compiled = {part: partial(call_compiled, torch.compile(part.forward, mode=mode)) for part in parts}
 
         def step(call: Call) -> Any:

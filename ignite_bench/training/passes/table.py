@@ -6,6 +6,7 @@ from torch import nn
 from ignite_bench.options.config import Settings
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.passes.base import Pass
+from ignite_bench.training.passes.blocks import ActivationCheckpointing, Sharding
 from ignite_bench.training.passes.compilation import Compilation
 from ignite_bench.training.passes.convolutions import ChannelsLast, Lowering
 from ignite_bench.training.passes.graph_capture import GraphCapture
@@ -19,6 +20,8 @@ PASSES: list[Pass] = [
     ChannelsLast(),
     Lowering(),
     MixedPrecision(),
+    ActivationCheckpointing(),
+    Sharding(),
     FusedOptimizer(),
     GradientSync(),
     Compilation(),

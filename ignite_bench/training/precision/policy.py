@@ -41,7 +41,7 @@ class Precision:
         self._autocast_type = None if spec.casts_model else half_type
         autocast = partial(torch.autocast, device.type, half_type, cache_enabled=not is_captured)
         self._autocast = autocast if self._autocast_type else nullcontext
-        self._emulation = EmulatedHalf(half_type) if half_type and settings.emulate else nullcontext()
+        self.emulation = EmulatedHalf(half_type) if half_type and settings.emulate else nullcontext()
         self._scaler = LossScaler(settings.loss_scale, device)
 
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -74,7 +74,7 @@ class Precision:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        with self._autocast(), self._emulation:
+        with self._autocast(), self.emulation:
             yield
         if self._autocast_type:  # if our caller is inside autocast too, the next step would get these weights again
             torch.clear_autocast_cache()

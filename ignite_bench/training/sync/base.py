@@ -1,6 +1,6 @@
 """What the train step and the runner need from a strategy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ignite_bench.machine.snapshots import is_ordinary
 from ignite_bench.training.fused import in_memory_order
+from ignite_bench.workloads.nested import Counted
 
 
 class DdpOptions(NamedTuple):
@@ -26,6 +27,8 @@ class Sync:
 
     is_on = True
     has_ranks = False
+    can_work_alone = True  # within `switched_off`
+    reduces_every_batch = False  # whether `no_sync` has no effect
     finds_unused = False  # if so, the host waits for the device in each step that leaves a parameter unused
 
     def __init__(self, model: nn.Module) -> None:
@@ -46,6 +49,12 @@ class Sync:
 
     def align(self) -> None:
         """Make every rank's model the same, for evaluation."""
+
+    def in_step_with_others(
+        self, batches: Iterable[Counted], forward: Callable[[Counted], object]
+    ) -> Iterator[Counted]:
+        """The batches of an evaluation, of which another rank may have more or fewer."""
+        return iter(batches)
 
     def restart(self) -> None:
         """Forget the warm-up."""

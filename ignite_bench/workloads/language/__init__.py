@@ -1,0 +1,1 @@
+"""Causal language models: their shapes, their tokens and their recipe."""
