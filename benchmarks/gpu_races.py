@@ -11,8 +11,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 
 import fire
+import language
 import torch
 from contestants import Baseline, Figures, Ours
 from race import BRIEF, FIXED_BATCH, Sides
@@ -118,12 +121,36 @@ def to_accuracy(device: torch.device, short: bool) -> Sides:
     return {f"cifar10-fast-94: {way}": Ours(work | options) for way, options in ways.items()}
 
 
+def language_model(model: str, length: int, batch_size: int, device: torch.device, short: bool) -> Sides:
+    steps, precision = 30, "amp-bf16" if has_half_hardware(device, "bfloat16") else "fp32"
+    if short:
+        model, length, batch_size, steps = "llama-tiny", 16, 2, 2
+    work = {"model": model, "sequence_length": length, "batch_size": batch_size, "precision": precision}
+    work["warmup_steps"] = 1 if short else 5
+    sides = {
+        "plain loop": language.peer(work, steps),
+        "default": language.ours(work, steps),
+        "--chunked_loss": language.ours(work, steps, chunked_loss=True),
+    }
+    if find_spec("transformers") and find_spec("accelerate"):
+        sides["Trainer"] = language.peer(work, steps, trainer=True)
+    if not short:
+        sides["--compile"] = language.ours(work, steps, compile=True)
+        sides["--compile --chunked_loss"] = language.ours(work, steps, compile=True, chunked_loss=True)
+        sides["plain loop, compiled"] = language.peer(work, steps, compile=True)
+    return {
+        f"{model} at {length} tokens, batch {batch_size}, {precision}: {name}": side for name, side in sides.items()
+    }
+
+
 RACES: dict[str, Callable[[torch.device, bool], Sides]] = {
     "cifar": lambda device, short: against_peers(small_images(short), device, short),
     "resnet50": lambda device, short: against_peers(large_images(short), device, short),
     "cifar10-fast": to_accuracy,
     "precisions": precisions,
     "ranks": ranks,
+    "gpt2": partial(language_model, "gpt2", 1024, 32),
+    "llama-1b": partial(language_model, "llama-1b", 2048, 4),
 }
 
 
@@ -158,7 +185,7 @@ def main(*races: str, output: str | None = None, minutes: float = 9, rounds: int
             fill_compile_cache(compiled, deadline)
         runs[name][number] = figures = run_before(deadline, sides[name], seed=number)
         rate = figures.get("samples_per_second")
-        print(f"round {number + 1}, {name}: {f'{rate:,.1f} images/s' if rate else figures['status']}", flush=True)
+        print(f"round {number + 1}, {name}: {f'{rate:,.1f} a second' if rate else figures['status']}", flush=True)
         if figures["status"] != "out of time":
             store(output, {"runs": runs})
     if {run["status"] for side in runs.values() for run in side} - {"out of time"} != {"completed"}:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TextIO
 
 ROOT = Path(__file__).resolve().parents[1]
-RACES = ("cifar", "resnet50", "cifar10-fast", "precisions", "ranks")
+RACES = ("cifar", "resnet50", "cifar10-fast", "precisions", "ranks", "gpt2", "llama-1b")
 PARTS = ("smoke", "tests", *RACES, "slow-tests")
 SHARE_FOR_RACING = 0.95  # of a part's time, so that a race ends by itself and stores what it has
 

@@ -5,6 +5,7 @@ python benchmarks/tables.py
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, median
@@ -203,6 +204,35 @@ def indexing() -> str:
     return table("files | seconds | peak MiB added | a worker's MiB", rows)
 
 
+def language() -> str:
+    rows = []
+    for precision, rounds in stored("language")["rounds"].items():
+        sides = {side: [each[side] for each in rounds] for side in rounds[0]}
+        peer = max((sides["plain loop"], sides["Trainer"]), key=lambda runs: median(speeds(runs)))
+        for side, runs in sides.items():
+            peaks = [median(run["peak_memory_bytes"] for run in each) for each in (runs, peer)]
+            ratio = "1" if runs is peer else paired_ratio(speeds(runs), speeds(peer))
+            rows.append(
+                [precision, side, f"{median(speeds(runs)):,.1f}", ratio, memory(runs), f"{peaks[0] / peaks[1]:.2f}"]
+            )
+    return table("precision | side | tokens/s | times the faster peer | peak MiB | share of that peer's", rows)
+
+
+def busy_machine() -> str:
+    def span(sweeps: Runs, name: str, spec: str) -> str:
+        values = [sweep[name] for sweep in sweeps]
+        return f"{min(values):{spec}} to {max(values):{spec}}"
+
+    rows = []
+    for name, label in (("planted", "a planted slowdown of 5%"), ("itself", "a setting against itself")):
+        sweeps = stored("busy_machine")[name]
+        outcomes = Counter(sweep["outcome"] for sweep in sweeps)
+        verdicts = ", ".join(f"{outcome}: {count}" for outcome, count in outcomes.items())
+        spans = span(sweeps, "speed_up", ".3f"), span(sweeps, "runs", "d"), span(sweeps, "seconds", ".0f")
+        rows.append([label, len(sweeps), verdicts, *spans])
+    return table("with default threads and budget | sweeps | verdicts | ratios | repeats | seconds", rows)
+
+
 def turns() -> str:
     figures = stored("turns")
     itself, planted = figures["against_itself"], figures["planted"]
@@ -286,7 +316,9 @@ def gpu(folder: Path = HERE / "results") -> str:
             f"{median(run['total_seconds'] for run in done):.2f}" if "total_seconds" in done[0] else "",
         ]
         rows.append([labelled(side, done), len(done), rate, "" if runs is reference else ratio, *use])
-    return table("side, on synthetic data | runs | images/s | ratio | MFU | limited by | peak MiB | total, s", rows)
+    return table(
+        "side, on synthetic data | runs | images or tokens/s | ratio | MFU | limited by | peak MiB | total, s", rows
+    )
 
 
 def _completed(runs: Iterable[dict[str, Any]]) -> Runs:
@@ -304,7 +336,7 @@ def _reference(workload: str, sides: dict[str, Runs]) -> tuple[str, Runs]:
 TABLES: dict[str, Callable[[], str]] = {
     **{make.__name__: make for make in (machines, headline, peers, operators, time_to_accuracy, tuning)},
     **{make.__name__: make for make in (own_loop, indexing, overhead, recording, turns, stopping)},
-    **{make.__name__: make for make in (fleet, shaped_links, published_series, gpu)},
+    **{make.__name__: make for make in (fleet, shaped_links, published_series, gpu, language, busy_machine)},
     "tune_example": lambda: _printed(stored("tuning")["workloads"]["compute-bound"]["printed"]),
     "fleet_example": lambda: _printed(stored("fleet")["printed"]),
     "speed_ups": lambda: against("speed_ups", "default"),

@@ -116,16 +116,6 @@ def planted(cifar: str, sweeps: int) -> list[object]:
         return [raced(cifar, model=models, threads=1, epoch_length=75, within=2, budget=240) for _ in range(sweeps)]
 
 
-def with_default_threads(cifar: str, sweeps: int, budget: float) -> dict[str, object]:
-    """As a CI job would ask, on a machine where the sweep must itself find that it should leave cores free."""
-    found: dict[str, list[object]] = {"planted": [], "itself": []}
-    with bursty_load():
-        for _, way in in_turn(found, sweeps):
-            models = [partial(resnet18, slowdown=slowdown) for slowdown in (0, PLANTED if way == "planted" else 1e-9)]
-            found[way].append(raced(cifar, model=models, max_epochs=10, max_time=6, within=2, budget=budget))
-    return {"budget": budget, **found}
-
-
 def with_turns_of(build: Callable[[int], nn.Module], num_classes: int, seconds: float) -> nn.Module:
     TURN_SECONDS["cpu"] = seconds  # the run's own process builds its model
     return build(num_classes)
@@ -157,22 +147,13 @@ def simulated() -> list[list[float]]:
     return [[noise, *(false_alarms(noise, level) for level in (LEVEL, SEQUENTIAL_LEVEL))] for noise in NOISES]
 
 
-def main(
-    cifar: str,
-    photos: str,
-    output: str | None = None,
-    sweeps: int = 10,
-    rounds: int = 6,
-    only: str = "",
-    budget: float = 600,
-) -> None:
+def main(cifar: str, photos: str, output: str | None = None, sweeps: int = 10, rounds: int = 6, only: str = "") -> None:
     """--only measures one part again, and keeps the others that the output holds."""
     parts = {
         "false_alarms": simulated,
         "against_itself": partial(against_itself, str(cifar), sweeps),
         "quiet": partial(quiet, str(cifar), str(photos), rounds),
         "planted": partial(planted, str(cifar), sweeps),
-        "default_threads": partial(with_default_threads, str(cifar), sweeps, budget),
     }
     earlier = json.loads(Path(output).read_text()) if only and output else {}
     figures = {name: earlier[name] for name in parts if name in earlier}

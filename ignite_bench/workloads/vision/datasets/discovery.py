@@ -131,7 +131,7 @@ def _advice(path: Path) -> str:
     if archives := next(filter(None, (_archives(place, PACKED_ENDINGS) for place in places)), None):
         return unpacking_advice(archives)
     if path.is_file():
-        return "Give the folder that holds the dataset."
+        return "Give the folder that holds the dataset. For text or tokens, add --recipe language-model."
     return "To download CIFAR, give a new or empty folder and --dataset cifar100 or cifar10."
 
 
