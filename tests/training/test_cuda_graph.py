@@ -61,8 +61,16 @@ def assert_learns_the_same(graphed, eager):
         assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=1.01 / theirs["samples"])
 
 
+@pytest.mark.parametrize("options", [{}, {"chunked_loss": True, "precision": "amp-fp16", "loss_scale": 128}])
+def test_a_language_model_learns_what_it_does_eagerly(options, run, device, replays):
+    options = options | {"recipe": "language-model", "model": None, "dataset_path": None, "sequence_length": 8}
+    graphed, eager = (run(device=str(device), epoch_length=4, cuda_graph=on, **options) for on in (True, False))
+    assert_learns_the_same(graphed, eager)
+    assert len(replays) >= 4
+
+
 @pytest.mark.parametrize("precision", NATIVE_PRECISIONS)
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if "fast" not in name])
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "fast" not in name and name != "language-model"])
 def test_every_recipe_and_precision_learns_what_it_does_eagerly_across_a_resume(
     recipe, precision, train, device, replays, monkeypatch
 ):

@@ -244,5 +244,6 @@ def test_the_other_commands_speak_of_tokens(capsys):
         assert "image" not in printed
     assert main(["doctor", "text.txt", "--recipe=language-model", "--deep"]) == 0
     assert "text as bytes" in capsys.readouterr().out
+    assert "batch 2, length 8, on text.txt" in str(ignite_bench.compare("one.json"))
     short, long = ignite_bench.compare("swept").to_dicts()
     assert long["speed_up"] == pytest.approx(long["samples_per_second"] / short["samples_per_second"])

@@ -38,7 +38,7 @@ def photos(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if "fast" not in name])
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "fast" not in name and name != "language-model"])
 def test_the_model_and_the_optimizer_get_what_the_manual_says(recipe, photos, tmp_path, monkeypatch):
     seen = {}
 
