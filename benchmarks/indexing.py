@@ -19,7 +19,8 @@ from stored import store
 
 from ignite_bench import RunConfig
 from ignite_bench.handlers.memory import PeakMemory
-from ignite_bench.machine.resources import RankShare, usable_cores
+from ignite_bench.machine.cgroups import usable_cores
+from ignite_bench.machine.resources import RankShare
 from ignite_bench.runner.resolution import resolve
 from ignite_bench.workloads.feed import Feed
 

@@ -50,7 +50,8 @@ def one(folder: str, photos: bool, workers: int = 0, ours: dict[str, object] | N
         return _rate((make_photo_loader if photos else make_loader)(folder, batch_size, workers))
 
     from ignite_bench import RunConfig
-    from ignite_bench.machine.resources import RankShare, usable_cores
+    from ignite_bench.machine.cgroups import usable_cores
+    from ignite_bench.machine.resources import RankShare
     from ignite_bench.machine.torch_state import torch_state
     from ignite_bench.runner.resolution import resolve
     from ignite_bench.workloads.feed import Feed, units_in

@@ -25,9 +25,8 @@ from trust import light_model
 
 import ignite_bench
 from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL
-from ignite_bench.experiments.sweeps.running import FEWEST_SEQUENTIAL_REPEATS
-from ignite_bench.experiments.trials import in_turn
-from ignite_bench.machine.resources import usable_cores
+from ignite_bench.experiments.trials import FEWEST_SEQUENTIAL_REPEATS, in_turn
+from ignite_bench.machine.cgroups import usable_cores
 from ignite_bench.runner.turns import TURN_SECONDS
 
 WORK = {"batch_size": 32, "max_epochs": 1, "epoch_length": 30, "evaluate": "none", "device": "cpu", "quiet": True}

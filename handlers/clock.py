@@ -13,6 +13,9 @@ class Clock(Protocol):
     def synchronize(self) -> float | None:
         """Wait until every mark has been reached. Returns the seconds waited, or None for a device with no queue."""
 
+    def has_reached(self, mark: Any) -> bool:
+        """Whether the mark can be read. Does not wait."""
+
     def seconds_between(self, start: Any, end: Any) -> float: ...
 
 
@@ -22,6 +25,9 @@ class HostClock:
 
     def synchronize(self) -> None:
         """A CPU has nothing queued."""
+
+    def has_reached(self, mark: float) -> bool:
+        return True
 
     def seconds_between(self, start: float, end: float) -> float:
         return end - start
@@ -40,6 +46,9 @@ class CudaClock:
         start = perf_counter()
         torch.cuda.synchronize(self._device)
         return perf_counter() - start
+
+    def has_reached(self, mark: torch.cuda.Event) -> bool:
+        return bool(mark.query())
 
     def seconds_between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
         return float(start.elapsed_time(end)) / 1000

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import torch
 
 SAMPLE_SECONDS = 0.01
@@ -39,6 +38,8 @@ class PeakMemory:
                 yield
 
     def _sample_resident(self) -> None:
+        import psutil  # late, as a watched script's environment may lack it
+
         self.bytes = max(self.bytes, psutil.Process().memory_info().rss)
 
 

@@ -1,7 +1,7 @@
 """Log windows: the only moments within an epoch at which the host waits for the device and the other ranks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import EpochTimer
-from ignite_bench.results.builder import Step, epoch_of
-from ignite_bench.results.records import Epoch
+from ignite_bench.results.builder import ResultBuilder, Step, epoch_of
+from ignite_bench.results.recorder import RankSteps, StepRecorder
+from ignite_bench.results.records import Record
 
 WINDOW_SECONDS = 1.0
 
@@ -31,8 +32,8 @@ class Steps:
 class LogWindows:
     """Times an Engine, leaves each step's loss on the device, and reads them about once a second and at an epoch's end.
 
-    The Engine's output is a mapping, with the tensor "loss" if it trains, and "correct" if it has an accuracy. Every
-    rank ends up with the mean loss, the sum of the samples, and the times of the rank that was slowest in that window.
+    The Engine's output is a mapping, with the tensor "loss" if it trains, and "correct" if it has an accuracy. Each
+    rank hands the window's steps of all ranks to its recorder.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class LogWindows:
         device: torch.device,
         count: Callable[[Any], int],
         loader_wait: Callable[[], float] = lambda: 0.0,
+        recorder: StepRecorder | None = None,
     ) -> None:
         """`count` takes a batch. `loader_wait` gives the seconds for which the host has waited for batches so far."""
         self._timer = EpochTimer(device, self._note_samples)
@@ -48,10 +50,10 @@ class LogWindows:
         self._unread_hits: list[Tensor] = []
         self._unread_samples: list[int] = []
         self._window_steps = 1
-        self._steps_in_closed_epochs = 0
-        self.steps: list[Step] = []
-        self.measured_seconds = 0.0
-        self.latest = Steps(last_iteration=0, steps=0, seconds=0.0, samples=0, loss=0.0)
+        self._recorder = recorder or StepRecorder(ResultBuilder())
+        # A resumed run has the steps of an earlier process.
+        self.latest = self.between(0, len(self.steps)) if self.steps else Steps(0, 0, 0.0, 0, 0.0)
+        self.measured_seconds = self.latest.seconds
 
     def attach(
         self, engine: Engine, after_window: Callable[[], None] = lambda: None, seconds: float | None = None
@@ -63,11 +65,9 @@ class LogWindows:
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect, after_window)
         return self
 
-    def continue_after(self, steps: Sequence[Step]) -> None:
-        """Take over the whole epochs of an earlier process."""
-        self.steps, self._steps_in_closed_epochs = list(steps), len(steps)
-        self.latest = self.between(0, len(steps))
-        self.measured_seconds = self.latest.seconds
+    @property
+    def steps(self) -> list[Step]:
+        return self._recorder.result.steps
 
     @property
     def has_diverged(self) -> bool:
@@ -78,18 +78,16 @@ class LogWindows:
         part = epoch_of(self.steps[start:end], complete=False)
         return Steps(end, end - start, part["seconds"], int(part["samples"]), part["loss"])
 
-    def close_epoch(self, epoch_length: int) -> Epoch | None:
-        """The steps since the last call, whether or not they finish an epoch. None if there are none."""
-        steps, self._steps_in_closed_epochs = self.steps[self._steps_in_closed_epochs :], len(self.steps)
-        if not steps:
-            return None
-        accuracy = self._hits / sum(samples for _, samples, _ in steps) if self._has_accuracy else None
-        epoch = epoch_of(steps, len(steps) == epoch_length, accuracy)
+    def epoch_figures(self) -> Record:
+        """What the epoch's record holds besides its steps."""
+        figures: Record = {}
+        if self._has_accuracy:
+            figures["accuracy"] = self._hits / sum(samples for _, samples, _ in self._recorder.open_steps)
         if self._backlogs:
-            epoch |= {"backlog_seconds": self._backlogs}
+            figures["backlog_seconds"] = self._backlogs
         if self._backlogs or self._waited:
-            epoch |= {"loader_wait_seconds": self._waited}
-        return epoch
+            figures["loader_wait_seconds"] = self._waited
+        return figures
 
     def _start_epoch(self) -> None:
         self._hits, self._waited, self._waited_before = 0, 0.0, self._loader_wait()
@@ -129,13 +127,8 @@ class LogWindows:
         if None not in backlogs:
             # The least: the others' GPUs wait for a rank whose host is too slow, which looks like a backlog to them.
             self._backlogs.append(min(backlogs))
-        start, mean_losses = len(self.steps), [sum(step) / len(step) for step in zip(*losses, strict=True)]
-        self.steps += zip(
-            max(seconds, key=sum),
-            map(sum, zip(*samples, strict=True)),
-            mean_losses or [None] * len(samples[0]),
-            strict=True,
-        )
+        start = len(self.steps)
+        self._recorder.add_steps(list(map(RankSteps, seconds, samples, losses)))
         self.latest = self.between(start, len(self.steps))
         self.measured_seconds += self.latest.seconds
         # Counted in steps: the host runs ahead of the device, so its own clock cannot tell when the time is up.

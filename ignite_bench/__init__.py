@@ -1,6 +1,6 @@
 """Benchmarks the training of image classifiers, or of any workload. Importing it does not import torch."""
 
-from ignite_bench.api import attach, compare, optimize, predict, record, report, run, sweep, tune
+from ignite_bench.api import attach, compare, optimize, predict, record, report, run, sweep, tune, watch
 from ignite_bench.common.errors import (
     BenchError,
     CheckpointError,
@@ -47,4 +47,5 @@ __all__ = [
     "run",
     "sweep",
     "tune",
+    "watch",
 ]

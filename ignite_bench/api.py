@@ -1,7 +1,7 @@
 """The Python entry points. None imports torch until it is needed."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
@@ -20,6 +20,7 @@ from ignite_bench.experiments.tuning.answer import Tuning, tuned_comparison
 from ignite_bench.experiments.tuning.budget import Budget
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.config import RunConfig
+from ignite_bench.options.watching import WatchOptions
 from ignite_bench.reports import notebook
 from ignite_bench.reports.writing import write_report
 from ignite_bench.results.result import Displayable, RunResult
@@ -75,6 +76,19 @@ def tune(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> 
         return run_tuning(plan, budget)
 
 
+def watch(*commands: str | Sequence[str], **options: Any) -> Any:
+    """Run a training script as it is, for `steps` optimizer steps, and return its RunResult.
+
+    Several commands, or `repeats`, give a Comparison with the first command as its baseline. A command that fails
+    raises a RunError with the end of its output. Files are written only if `output` is given.
+    """
+    from ignite_bench.experiments.scripts.racing import watch_commands
+
+    parsed = WatchOptions.from_options(commands, options)
+    with _plain_interrupt():
+        return watch_commands(parsed, None, prints=parsed.is_one_run and not parsed.quiet)
+
+
 @overload
 def compare(*results: Source, by: None = None) -> Comparison: ...
 @overload
@@ -119,16 +133,20 @@ def attach(
     batch_size: Callable[[Any], int] | None = None,
     unit: str = "samples",
     tags: Mapping[str, object] | str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> "Recorder":
     """Time your own Engine. After its run, the answer's `result()` gives a RunResult.
 
     `device` is the one that it trains on; by default, the GPU if there is one.
     `model`, `precision` and `tags` only label the result. The first `warmup_steps` steps train as usual but are left
-    out of the figures. `batch_size` counts the `unit`s in a batch; by default, its samples.
+    out of the figures. `batch_size` counts the `unit`s in a batch; by default, its samples. With `output`, the result
+    is saved there after each epoch, and by `result()`.
     """
     from ignite_bench.runner.engine_recorder import Recorder
 
-    return Recorder(engine, _measurement(device, model, precision, warmup_steps, batch_size, unit, tags))
+    options = {"device": device, "warmup_steps": warmup_steps, "tags": tags, "output": output, "overwrite": overwrite}
+    return Recorder(engine, _measurement(model, precision, batch_size, unit, options))
 
 
 def record(
@@ -141,6 +159,8 @@ def record(
     batch_size: Callable[[Any], int] | None = None,
     unit: str = "samples",
     tags: Mapping[str, object] | str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> "LoopRecorder":
     """Time your own loop. Iterate over the answer in place of `loader`; its `result()` then gives a RunResult.
 
@@ -148,7 +168,8 @@ def record(
     """
     from ignite_bench.runner.loop_recorder import LoopRecorder
 
-    return LoopRecorder(loader, _measurement(device, model, precision, warmup_steps, batch_size, unit, tags))
+    options = {"device": device, "warmup_steps": warmup_steps, "tags": tags, "output": output, "overwrite": overwrite}
+    return LoopRecorder(loader, _measurement(model, precision, batch_size, unit, options))
 
 
 def optimize(model: Model, *, undo: bool = False) -> Model:
@@ -164,17 +185,11 @@ def optimize(model: Model, *, undo: bool = False) -> Model:
 
 
 def _measurement(
-    device: object,
-    model: str | None,
-    precision: str | None,
-    warmup_steps: int | None,
-    count: Callable[[Any], int] | None,
-    unit: str,
-    tags: object,
+    model: str | None, precision: str | None, count: Callable[[Any], int] | None, unit: str, options: Mapping[str, Any]
 ) -> "Measurement":
     from ignite_bench.runner.engine_recorder import Measurement
 
-    config = RunConfig.from_options({"device": device, "warmup_steps": warmup_steps, "tags": tags})
+    config = RunConfig.from_options(options)
     labels = {"model": str(model) if model else None, "precision": str(precision) if precision else None}
     return Measurement(config, labels, count, str(unit))
 

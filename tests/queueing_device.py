@@ -20,6 +20,9 @@ class QueueingDevice:
         self.host_time = self.mark()
         return waited
 
+    def has_reached(self, mark):
+        return mark <= self.host_time
+
     def seconds_between(self, start, end):
         assert end <= self.host_time, "read before the device got there"
         return end - start

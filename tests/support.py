@@ -14,7 +14,8 @@ import torch
 from PIL import Image
 
 from ignite_bench import RunConfig, Workload
-from ignite_bench.machine.resources import RankShare, usable_cores
+from ignite_bench.machine.cgroups import usable_cores
+from ignite_bench.machine.resources import RankShare
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.runner.resolution import resolve
 from ignite_bench.runner.run import run_rank

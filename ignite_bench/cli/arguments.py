@@ -33,7 +33,12 @@ def for_fire(arguments: Sequence[str]) -> list[str]:
             break
         if _is_flag(word):
             known, words_before = OPTIONS | dict(COMMANDS[command].own_options), len(words)
-            name, value = _read_flag(word, words, known)
+            try:
+                name, value = _read_flag(word, words, known)
+            except ConfigError as error:
+                if command == "watch" and unnamed:
+                    raise ConfigError(f"{error} A script's own options go within its command's quotes.") from None
+                raise
             is_added = name in JOINED_BY and name in named
             named[name] = named[name] + JOINED_BY[name] + value if is_added else value
             if isinstance(known[name].kind, Switch) and len(words) < words_before and len(unnamed) == 2:
@@ -42,7 +47,7 @@ def for_fire(arguments: Sequence[str]) -> list[str]:
             unnamed.append(word)
 
     positionals = COMMANDS[command].positionals
-    if positionals == (MANY,):
+    if positionals[0].endswith(MANY):
         return [command, *map(repr, unnamed), *_flags(named)]
     lacks_only_epochs = positionals[len(unnamed) :] == ("max_epochs",) and "max_epochs" not in named
     if lacks_only_epochs and [named[name] for name in switches_with_a_word] == ["1"]:

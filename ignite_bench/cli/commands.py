@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ignite_bench.cli.requests import Bench, Compare, Examination, Predict, Report, Request, Run, RunSweep, Tune
+from ignite_bench.cli.requests import Bench, Compare, Examination, Predict, Report, Request, Run, RunSweep, Tune, Watch
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.comparison.gate import ALLOW_CHANGES, GATES
 from ignite_bench.comparison.prediction import PREDICT_OPTIONS
 from ignite_bench.experiments.sweeps import plan
 from ignite_bench.experiments.tuning import plan as tuning
+from ignite_bench.options import watching
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with, without
 from ignite_bench.options.kinds import Choice, Integer, Switch, Text
 from ignite_bench.options.option import Option, Trait, parse_option
 
-MANY = "results..."  # stands for any number of positional arguments
+MANY = "..."  # after the name of a positional argument that may be given any number of times
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,15 @@ class TuneCommand(Command):
         return Tune(tuning.TuningPlan.from_options(options))
 
 
+class WatchCommand(Command):
+    @property
+    def run_options(self) -> tuple[str, ...]:
+        return watching.OF_A_RUN
+
+    def request(self, *commands: str, **options: str) -> Request:
+        return Watch(watching.WatchOptions.from_options(commands, options))
+
+
 class StoredResultsCommand(Command):
     @property
     def run_options(self) -> tuple[str, ...]:
@@ -131,6 +141,7 @@ _REPORT_FILE = {
     "overwrite": Option(Switch(), "Replace it if it exists."),
 }
 _FOLDER = {"output": Option(Text("PATH"), "The folder for its files. Default: a new one under runs/.")}
+_RESULTS = (f"results{MANY}",)
 _LENGTH_BY_POSITION = ("dataset_path", "batch_size", "max_epochs")
 
 COMMANDS = {
@@ -148,6 +159,11 @@ COMMANDS = {
         {"opt": Option(Choice(("o0", "o1", "o2", "o3")), "Apex's level, in either case. Default: O1.")},
     ),
     "run": Command("one run at --precision, else at the recipe's", ("dataset_path",)),
+    "watch": WatchCommand(
+        "how fast is my training script, as it is, and is another one slower?",
+        (f'"command"{MANY}',),
+        own_options=watching.OWN_OPTIONS,
+    ),
     "sweep": SweepCommand(
         "how much faster is one setting than another?",
         ("dataset_path",),
@@ -160,7 +176,7 @@ COMMANDS = {
     ),
     "compare": CompareCommand(
         "stored results side by side: a verdict, a CI gate, a fleet or a history",
-        (MANY,),
+        _RESULTS,
         own_options={name: option for name, (option, _) in GATES.items()}
         | {"allow_changes": ALLOW_CHANGES}
         | _BY
@@ -168,12 +184,12 @@ COMMANDS = {
     ),
     "report": ReportCommand(
         "stored results as HTML with charts, as Markdown or as CSV",
-        (MANY,),
+        _RESULTS,
         own_options=_REPORT_FILE | _BY,
     ),
     "predict": PredictCommand(
         "what would more machines give, and which network do they need?",
-        (MANY,),
+        _RESULTS,
         own_options=PREDICT_OPTIONS | _JSON | _REPORT_FILE,
     ),
     "doctor": DoctorCommand(

@@ -48,6 +48,15 @@ GUIDES = {
             "The latency of one image": "--model resnet18 --inference --batch_size 1 --epoch_length 300",
         },
     ),
+    "watch": Guide(
+        "Runs a training script unchanged, lets it warm up, measures some optimizer steps and ends it. The script "
+        "really runs, and writes what it writes. Several commands are raced, with the first as the baseline.",
+        {
+            "A script's speed, and what limits it": '"python train.py --lr 3e-4"',
+            "Is the new one slower?": '"python old.py" "python new.py" --within 2 --output race',
+            "One that has no DataLoader": '"python train.py" --unit tokens --units_per_step 65536',
+        },
+    ),
     "sweep": Guide(
         "Runs every combination of comma-separated values several times, in fresh processes that take turns, and "
         "gives each speed-up with its interval. The first combination is the baseline.",

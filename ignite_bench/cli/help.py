@@ -21,7 +21,7 @@ INDENT = " " * 26
 PROGRAM = "python -m ignite_bench"
 
 OVERVIEW = f"""\
-Benchmarks the training of an image classifier, or of your own workload.
+Benchmarks the training of an image classifier, a language model, or your own workload or script.
 
 Usage: {PROGRAM} COMMAND [OPTIONS]
 
@@ -61,7 +61,7 @@ def help_text(name: str | None = None, is_brief: bool = False) -> str:
 def usage_of(name: str) -> str:
     positionals = COMMANDS[name].positionals
     nested = " ".join(f"[{each.upper()}" for each in positionals) + "]" * len(positionals)
-    return f"{name} {MANY.upper() if MANY in positionals else nested}"
+    return f"{name} {positionals[0].upper() if positionals[0].endswith(MANY) else nested}"
 
 
 def _entries(names: list[str]) -> list[str]:

@@ -23,6 +23,7 @@ from ignite_bench.experiments.tuning import folder as tuning_folder
 from ignite_bench.experiments.tuning.budget import Budget
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.options.config import RunConfig
+from ignite_bench.options.watching import WatchOptions
 from ignite_bench.results.labels import lacks_its_trace
 from ignite_bench.results.records import Record
 
@@ -118,6 +119,21 @@ class Tune:
 
         folder = None if self.plan.config.output else tuning_folder.default_folder(self.plan, RUNS)
         return 0 if show_answer(str(run_tuning(self.plan, budget, folder))) else RunError.exit_code
+
+
+@dataclass(frozen=True)
+class Watch:
+    options: WatchOptions
+
+    @property
+    def debug(self) -> bool:
+        return self.options.debug
+
+    def execute(self) -> int:
+        from ignite_bench.experiments.scripts.racing import watch_commands
+
+        watch_commands(self.options, RUNS, prints=True)
+        return 0
 
 
 @dataclass(frozen=True)

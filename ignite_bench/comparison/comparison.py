@@ -75,7 +75,13 @@ class Comparison(Displayable):
         """What all rows have in common."""
         sides = [row.side for row in self.rows if row.side.typical.environment]
         known = [side.settings | side.machine | {"dataset": data_name(side.typical)} for side in sides] or [{}]
-        parts = {"model": "{}", "precision": "{}", "batch_size": "batch {}", "sequence_length": "length {}"}
+        parts = {
+            "command": "{}",
+            "model": "{}",
+            "precision": "{}",
+            "batch_size": "batch {}",
+            "sequence_length": "length {}",
+        }
         parts |= {"dataset": "on {}", "hardware": "{}"}
         shared = [
             form.format(value)

@@ -119,7 +119,10 @@ def other_work(side: Side, baseline: Side, allowed: Collection[str] = ()) -> lis
 def _unlike(side: Side, baseline: Side) -> Iterator[str]:
     if side is baseline or not baseline.speeds:
         return
-    if side.options.own_engine or baseline.options.own_engine:
+    if side.options.command and baseline.options.command:
+        if side.unit == "steps":
+            yield "No samples were counted, so check that a step of each script does the same work."
+    elif side.options.own_engine or baseline.options.own_engine:
         yield "A result from your own Engine or loop records no data or settings. Check that the work is the same."
     differs = [name for name, value in side.settings.items() if value != baseline.settings.get(name)]
     known = [name for name in differs if None not in (side.settings[name], baseline.settings.get(name))]
@@ -235,5 +238,9 @@ def _not_repeats(side: Side) -> Iterator[str]:
     processes = [run.process_id for run in side.timed if run.process_id]
     if len(set(processes)) < len(processes):
         yield "Some repeats ran in one process, so the interval may be too narrow. `sweep` starts a fresh one for each."
-    if len(side.timed) > 1 and side.options.own_engine and not (side.settings["model"] or side.tags):
+    if (
+        len(side.timed) > 1
+        and side.options.own_engine
+        and not (side.settings["model"] or side.tags or side.typical.script)
+    ):
         yield "Results from unnamed Engines or loops are taken as repeats. If they are not, name each with tags=."

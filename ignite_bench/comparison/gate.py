@@ -49,13 +49,16 @@ def check_gates(rows: Sequence[Row], limits: Mapping[str, float], allow_changes:
     base, new = ([row for row in rows if row.side.argument == number] for number in (0, 1))
     # Loose results may make the two sides, as may a race of two environments. Another folder alone may not: NEW was
     # probably an empty variable.
-    if len(rows) == 2 and not (len(base) == 2 and base[0].side.is_folder and [*base[0].side.swept] != ["python"]):
+    is_race_of_scripts = len(base) == len(rows) > 1 and _is_one_race(rows)
+    if is_race_of_scripts:
+        base, new = base[:1], base[1:]
+    elif len(rows) == 2 and not (len(base) == 2 and base[0].side.is_folder and [*base[0].side.swept] != ["python"]):
         if len(base) == 2 and rows[0].side.identity == rows[1].side.identity and not rows[0].side.swept:
             return Check(UNDECIDED, ["These runs split by host, and nothing says which are NEW. Give two folders."])
         base, new = [rows[0]], [rows[1]]
     if not new or len(base) + len(new) < len(rows):
         raise ConfigError(f"--{min(limits)} needs two sides. Give BASE and NEW, each a result file or a folder.")
-    partners = [base] if len(rows) == 2 else _partners(base, new, allowed)
+    partners = [base] * len(new) if len(rows) == 2 or is_race_of_scripts else _partners(base, new, allowed)
     findings: list[Finding] = []
     for row, olds in zip(new, partners, strict=True):
         if unfinished := _unfinished(row):
@@ -76,6 +79,12 @@ def check_gates(rows: Sequence[Row], limits: Mapping[str, float], allow_changes:
         Finding(REGRESSED, f"NEW has no run of {row.label}.") for row in base if row.speed and row.number not in matched
     ]
     return worst_of(findings)
+
+
+def _is_one_race(rows: Sequence[Row]) -> bool:
+    """Whether each row is one command of it, from the first on."""
+    places = [row.side.typical.sweep for row in rows if [*row.side.swept] == ["command"]]
+    return [place["position"] for place in places if place] == list(range(len(rows)))
 
 
 def worst_of(findings: Sequence[Finding]) -> Check:

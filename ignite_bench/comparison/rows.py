@@ -15,10 +15,22 @@ from ignite_bench.results.records import Record
 
 SAME_WITHIN = 0.05
 # Most of the other options follow from these.
-TELLING = ("model", "precision", "stock", "recipe", "dataset", "ranks", "batch_size", "hardware", "torch", "driver")
+TELLING = (
+    "command",
+    "model",
+    "precision",
+    "stock",
+    "recipe",
+    "dataset",
+    "ranks",
+    "batch_size",
+    "hardware",
+    "torch",
+    "driver",
+)
 ALWAYS_NAMED = ("model", "precision", "hardware")
 TAG, ARGUMENT = "tag ", "argument "  # before its key, which may be the name of an option
-SELF_EXPLAINING = (*ALWAYS_NAMED, "workload", "recipe", "dataset", "source")
+SELF_EXPLAINING = (*ALWAYS_NAMED, "workload", "recipe", "dataset", "source", "command")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,10 +165,11 @@ def labels(sides: Sequence[Side]) -> list[str]:
     known = [fact for fact, side in zip(facts, sides, strict=True) if side.typical.environment]
     varied = differing(known)
     for name in dict.fromkeys([*(name for name in TELLING if name in varied), *varied]):
-        is_named = name in chosen or (name == "model" and "workload" in chosen)
+        is_named = name in chosen or (name == "model" and "workload" in chosen) or "command" in chosen
         if not is_named and (name in ALWAYS_NAMED or _kinds(known, [*chosen, name]) > _kinds(known, chosen)):
             chosen.append(name)
-    chosen = chosen or [name for name in tags[0] if name.startswith(TAG)] or ["model", "precision"]
+    shared = ["command"] if sides[0].options.command else ["model", "precision"]
+    chosen = chosen or [name for name in tags[0] if name.startswith(TAG)] or shared
     named = [", ".join(_words(name, fact.get(name)) for name in chosen) for fact in facts]
     if len(set(named)) == len(named):
         return named

@@ -68,6 +68,7 @@ class Side:
         """Where no option gives a sample's size. A workload's fingerprint does not cover it."""
         if (
             self.options.image_size
+            or self.options.command
             or self.options.sequence_length
             or not (self.options.global_batch_size and self.timed and all(sum(run.step_seconds) for run in self.timed))
         ):
@@ -240,6 +241,9 @@ def baseline_of(sides: Sequence[Side]) -> Side:
 
 def repeat_command(run: RunResult, with_seed: bool = True) -> str | None:
     """As it was typed, less what only reports. A result that does not store that gets every resolved option."""
+    if run.options.command:
+        given = {name: value for name, value in (run.given_options or {}).items() if name != "command"}
+        return command_line({"dataset_path": run.options.command} | given, "watch")
     if run.options.own_engine:
         return None
     options = _BEFORE_THEY_EXISTED | run.config if run.given_options is None else run.given_options

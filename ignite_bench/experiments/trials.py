@@ -1,10 +1,13 @@
 """The one way to run a setting among many: in a fresh process, in rounds. Importing it does not import torch."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ignite_bench.common.errors import Interrupted, RunError
+from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.records import Notice, Record, SweepPlace
 from ignite_bench.results.result import RunResult
@@ -14,11 +17,41 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+FEWEST_SEQUENTIAL_REPEATS = 3  # intervals.SEQUENTIAL_LEVEL is calibrated for it
+
 
 def in_turn(settings: Iterable[T], rounds: int) -> Iterator[tuple[int, T]]:
     """Every other round goes backwards, so that a steady drift touches all settings alike."""
     order = list(settings)
     return ((number, setting) for number in range(rounds) for setting in order[:: -1 if number % 2 else 1])
+
+
+@dataclass
+class Stopping:
+    """When repeats end: once each speed-up is known to `within` percent, or the next would pass the deadline."""
+
+    fewest: int
+    within: float | None
+    deadline: float
+    so_far: Callable[[], Comparison]
+    warn: Callable[[str], object]
+    _last_seconds = 0.0
+
+    def is_enough(self, repeats: int) -> bool:
+        if self.within and repeats >= max(self.fewest, FEWEST_SEQUENTIAL_REPEATS):
+            widths = [row.speed_up.half_width for row in self.so_far().rows if row.speed_up]
+            if 100 * max(widths, default=0) <= self.within:
+                return True
+        is_late = bool(self._last_seconds) and time.monotonic() + self._last_seconds > self.deadline
+        if is_late and self.within:
+            self.warn(f"The budget was spent before each speed-up was known to {self.within:g}%. Raise --budget.")
+        return is_late
+
+    @contextmanager
+    def timing_a_repeat(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._last_seconds = time.monotonic() - started
 
 
 @dataclass(frozen=True)

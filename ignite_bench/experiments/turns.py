@@ -21,8 +21,8 @@ import torch
 
 from ignite_bench.experiments.trials import Trial, run_trial
 from ignite_bench.launch.placement import uses_a_gpu
+from ignite_bench.machine.cgroups import available_memory
 from ignite_bench.machine.devices import takes_only_one_process
-from ignite_bench.machine.resources import available_memory
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.records import TurnTaking
 from ignite_bench.results.result import RunResult

@@ -12,8 +12,9 @@ import torch.distributed
 from ignite_bench.common.errors import ConfigError, DeviceError
 from ignite_bench.launch.interpreters import Interpreter
 from ignite_bench.launch.slurm import Step, current_step, launcher_number
+from ignite_bench.machine.cgroups import usable_cores
 from ignite_bench.machine.devices import has_backend
-from ignite_bench.machine.resources import physical, usable_cores
+from ignite_bench.machine.resources import physical
 from ignite_bench.options.command_line import command_line
 from ignite_bench.options.config import RunConfig, options_with
 from ignite_bench.options.option import Trait

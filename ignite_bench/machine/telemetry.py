@@ -84,15 +84,15 @@ def gpus_held_here() -> str:
 
 
 class Telemetry:
-    def __init__(self, device: torch.device, earlier: Sequence[GpuReport] = ()) -> None:
-        """`earlier` are the reports from before a restart."""
+    def __init__(self, device: torch.device | str, earlier: Sequence[GpuReport] = ()) -> None:
+        """`device` may be a GPU's UUID. `earlier` are the reports from before a restart."""
         own = next((report["samples"] for report in earlier if report["rank"] == idist.get_rank()), {})
         self._samples: dict[str, list[float]] = {name: list(own.get(name, [])) for name in (*READINGS, *ENERGY)}
         self._training, self._closed = threading.Event(), threading.Event()
         self._stretch = 0  # counts the calls of `watch`
         self._last_energy = (0, 0.0, 0.0)  # stretch, joules, time
         self._thread = None
-        if uuid := gpu_uuid(device):
+        if uuid := device if isinstance(device, str) else gpu_uuid(device):
             self._thread = threading.Thread(target=self._sample_until_closed, args=(uuid,), daemon=True)
             self._thread.start()
 

@@ -120,7 +120,8 @@ class Settings(Options[NoReturn]):
 class StoredOptions(Options[NoReturn]):
     """A typed view of a result's `config`. An option that is newer than the result has its default, or None."""
 
-    own_engine = False  # whether the result is from `attach` or `record`
+    own_engine = False  # whether the result is from `attach`, `record` or `watch`
+    command: str | None = None  # of `watch`
 
     def __init__(self, config: dict[str, Any]) -> None:
         object.__setattr__(self, "__dict__", config)

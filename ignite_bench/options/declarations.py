@@ -31,7 +31,10 @@ from ignite_bench.options.recipes import RECIPES
 Open = TypeVar("Open", covariant=True)
 
 DEFAULT_TIMEOUT = 600
+DEFAULT_REPEATS, DEFAULT_BUDGET = 3, 600  # of a sweep or a race
 WARMUP_STEPS = {"cuda": 10, "cpu": 2}
+# Long enough that refilling the caches counts for little. A GPU must also refill its queue and raise its clock.
+TURN_SECONDS = {"cpu": 0.2, "cuda": 1.0}
 DATASET_KINDS = ("cifar10", "cifar100", "folders", "parquet", "webdataset", "arrays", "synthetic")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 

@@ -10,6 +10,7 @@ from ignite_bench.common.text import few, printable, wrapped
 from ignite_bench.options.config import StoredOptions, options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.options.recipes import DEFAULT_RECIPE
+from ignite_bench.reports import script
 from ignite_bench.results.labels import (
     MOST_CLASSES_NAMED,
     caveats_of,
@@ -39,10 +40,17 @@ def format_summary(result: RunResult) -> str:
     title = title_of(result) + units.bracketed(ending + caveats_of(result))
     if not result.step_seconds:
         return f"{title}\nNo step was measured.\n\n{table([_file_row(result)])}"
+    if seen := result.script:
+        rows = script.speed_rows(result, seen) + _step_rows(result)
+        figures = [title, *map(table, (rows, script.set_apart_rows(result, seen), script.work_rows(result, seen)))]
+    else:
+        figures = [
+            "\n".join([title, *_epoch_lines(result)]),
+            table([*_speed_rows(result), *_step_rows(result), *_learning_rows(result)]),
+            table(_phase_rows(result)),
+        ]
     blocks = [
-        "\n".join([title, *_epoch_lines(result)]),
-        table([*_speed_rows(result), *_learning_rows(result)]),
-        table(_phase_rows(result)),
+        *figures,
         _diagnosis(result),
         _published(result),
         table(_setting_rows(result)),
@@ -93,21 +101,22 @@ def _epoch_lines(result: RunResult) -> list[str]:
 
 
 def _speed_rows(result: RunResult) -> Rows:
+    rate = units.rate(result.summary["samples_per_second"] or 0, unit_of(result))
+    return [("Throughput", rate), *_latency_rows(result), *_utilisation_rows(result), *_limit_rows(result)]
+
+
+def _step_rows(result: RunResult) -> Rows:
     summary: Figures = result.summary
     median, p95 = units.duration(summary["median_step_seconds"]), units.duration(summary["p95_step_seconds"])
     warmup_steps = units.count(result.options.warmup_steps, "step")
     memory_kind = "resident" if result.options.device == "cpu" else "allocated on the GPU"
     if result.world_size > 1:
         memory_kind += ", on the largest rank"
-    peak = summary["peak_memory_bytes"]
+    peak, unfinished = summary["peak_memory_bytes"], "it did not finish" if result.script else "no epoch finished"
     return [
-        ("Throughput", units.rate(summary["samples_per_second"], unit_of(result))),
-        *_latency_rows(result),
-        *_utilisation_rows(result),
-        *_limit_rows(result),
         ("Step time", f"median {median}, p95 {p95} ({units.count(len(result.step_seconds), 'step')})"),
         ("Warm-up", f"{units.duration(result.warmup_seconds)} ({warmup_steps}, outside the clock)"),
-        ("Peak memory", f"{units.memory(peak)} {memory_kind}" if peak else "not measured, as no epoch finished"),
+        ("Peak memory", f"{units.memory(peak)} {memory_kind}" if peak else f"not measured, as {unfinished}"),
         *_energy_rows(result),
         *_cost_rows(result),
     ]

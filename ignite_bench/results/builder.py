@@ -122,11 +122,11 @@ class ResultBuilder:
         return [epoch_of(steps, complete=False)] if steps else []
 
 
-def epoch_of(steps: Sequence[Step], complete: bool, accuracy: float | None = None) -> Epoch:
+def epoch_of(steps: Sequence[Step], complete: bool) -> Epoch:
     seconds, samples, losses = zip(*steps, strict=True)
     loss = None if None in losses else sum(losses) / len(steps)
     return Epoch(
-        seconds=sum(seconds), steps=len(steps), samples=sum(samples), complete=complete, loss=loss, accuracy=accuracy
+        seconds=sum(seconds), steps=len(steps), samples=sum(samples), complete=complete, loss=loss, accuracy=None
     )
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from ignite_bench.common.text import few
+from ignite_bench.common.text import few, printable
 from ignite_bench.results.records import DatasetFacts, Environment
 from ignite_bench.results.result import RunResult
 
@@ -29,6 +29,8 @@ def host_of(result: RunResult) -> str | None:
 
 def title_of(result: RunResult) -> str:
     options, ranks = result.options, result.world_size
+    if options.command:
+        return printable(options.command) + (f", on {ranks} ranks" if ranks > 1 else "")
     if options.own_engine:
         parts = options.model or "Your own loop", options.precision, f"{options.batch_size} {unit_of(result)} a step"
         return ", ".join(map(str, filter(None, parts))) + (f" on each of {ranks} ranks" if ranks > 1 else "")

@@ -85,6 +85,15 @@ SENTENCES = {
     "choose.",
     "too_large": "The model does not fit at any batch size.",
     "hung": "The run made no progress, and was ended.",
+    # A watched script
+    "not_countable": "The rate is in steps, as {cause}. For {unit}, add --units_per_step.",
+    "not_set_apart": "{count:,} of {steps:step} held {work}, too many to leave out. So it is in the rate.",
+    "some_ranks_watched": "Only this machine's {watched} of the {ranks} ranks were watched, and counted samples are "
+    "theirs alone.",
+    "ranks_share_batches": "All ranks began with the same batch, and each counts it. If they train on it together, as "
+    "in tensor parallelism, give --units_per_step.",
+    "queue_outlasts_warm_up": "The loader's workers queue {batches} batches, more than the warm-up took, so some were "
+    "loaded off the clock. Use --warmup_steps {steps}.",
     # The machine
     "stall": "Stalls cost {seconds:time}, {share:.0%} of the measured time: without them the run would have done "
     "{rate_without:,.1f} {unit}/s, not {rate:,.1f}. It was stopped, swapped, or lost its cores or its input "

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 else:
     _label = str | bool | Literal[0] | None  # `attach` has stored a false one as it was given
     _types = dict.fromkeys(OPTIONS, Scalar) | {"model": _label, "precision": _label, "device": str | None}
+    _types |= {"command": str, "steps": Count}
     _types |= dict.fromkeys(("batch_size", "global_batch_size", "target_accuracy", "price"), Amount | None)
     StoredConfig = TypedDict("StoredConfig", _types, total=False)
 
@@ -182,6 +183,43 @@ class Gradients(TypedDict):
 
     bytes: list[Whole]
     ready: list[Amount]  # as a share of the step
+
+
+class SetApart(TypedDict):
+    """A step of a script that also held other work, and so is not in the rate."""
+
+    step: Whole
+    seconds: Amount
+    samples: Amount
+    extra_seconds: dict[str, Amount]  # beyond a usual step, by the kind of work
+
+
+class SeenOptimizer(TypedDict):
+    name: str
+    parameters: Whole
+    per_step: Amount
+
+
+class SeenLoader(TypedDict):
+    dataset: str
+    samples: Whole | None
+    batch_size: Whole | None
+    workers: Whole
+    shapes: list[list[Whole]]
+    per_step: Amount
+
+
+class Script(TypedDict):
+    """What `watch` saw."""
+
+    optimizers: list[SeenOptimizer]
+    loaders: list[SeenLoader]
+    backward_passes: Amount
+    tokens: Whole | None
+    weights: str | None
+    products: str | None
+    start_seconds: Amount
+    set_apart: list[SetApart]
 
 
 class Figure(TypedDict):

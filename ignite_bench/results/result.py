@@ -30,6 +30,7 @@ from ignite_bench.results.records import (
     Restart,
     Scalar,
     Scores,
+    Script,
     Status,
     StoredConfig,
     Summary,
@@ -100,6 +101,7 @@ class RunResult(Displayable):
     phases: dict[str, Amount] | None = None
     diagnosis: Diagnosis | None = None
     gradients: Gradients | None = None
+    script: Script | None = None
     examination: Examination | None = None
     telemetry: list[GpuReport] = field(default_factory=list)
     skipped_steps: Amount
@@ -117,7 +119,7 @@ class RunResult(Displayable):
         return StoredOptions(self.config)
 
     def __repr__(self) -> str:
-        return f"<RunResult {self.options.subject} {self.options.precision}: {self.status}>"
+        return f"<RunResult {self.options.command or self.options.subject} {self.options.precision}: {self.status}>"
 
     def __str__(self) -> str:
         return self._views.format_summary(self)

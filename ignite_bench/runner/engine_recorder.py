@@ -1,14 +1,18 @@
 """What `attach` and `record` share: from the steps of a loop that is the user's own to a result."""
 
-import copy
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import ignite.distributed as idist
 from ignite.engine import Engine, Events
 
 from ignite_bench.common.errors import ConfigError, RunError
+from ignite_bench.common.files import expanded
+from ignite_bench.common.text import show
 from ignite_bench.handlers.memory import PeakMemory
 from ignite_bench.handlers.ranks import from_all_ranks
 from ignite_bench.handlers.timers import EpochTimer
@@ -17,7 +21,9 @@ from ignite_bench.machine.environment import describe_environment
 from ignite_bench.options.config import RunConfig
 from ignite_bench.options.declarations import WARMUP_STEPS
 from ignite_bench.options.kinds import Tags
-from ignite_bench.results.builder import ResultBuilder, Step, epoch_of, process_id
+from ignite_bench.results.builder import ResultBuilder, process_id
+from ignite_bench.results.file import ResultFile
+from ignite_bench.results.recorder import UNKNOWN_DATA, RankSteps, StepRecorder
 from ignite_bench.results.records import Record, Status
 from ignite_bench.results.result import RunResult
 from ignite_bench.runner.meters import Meters
@@ -42,43 +48,74 @@ class Measurement:
         self._config = labels | {"own_engine": True, "device": str(self.device), "warmup_steps": self.warmup_steps}
         self._config |= {"tags": config.tags} if config.tags else {}
         self._unit, self._tags = unit, Tags.as_dict(config.tags) or None
+        self._output, self._overwrite = config.output and expanded(config.output), config.overwrite
+        self._recorder: StepRecorder | None = None
 
     def counter_for(self, loader: object) -> Callable[[Any], int]:
         return self._count or SampleCounter(loader)
 
     def begin(self) -> Meters:
-        self._begun = ResultBuilder(process_id=process_id(), tags=self._tags, unit=self._unit)
-        self._meters = Meters(self.device, self._begun.known, PeakMemory(self.device, counts_what_is_held=True))
+        result = ResultBuilder(process_id=process_id(), tags=self._tags, unit=self._unit)
+        if self._recorder:  # an Engine's second run replaces its first
+            result.update(run_id=self._recorder.result.known.run_id)
+        file = ResultFile(self._output, self._overwrite, result) if self._output else None
+        if file and not (self._recorder or idist.get_rank()):
+            file.check()
+        self._recorder = StepRecorder(result, file, partial(show, stream=sys.stderr))
+        self._meters = Meters(self.device, result.known, PeakMemory(self.device, counts_what_is_held=True))
         return self._meters
 
-    def result(self, passes: Sequence[RankEpoch], status: Status, warmup_steps: int) -> RunResult:
-        """Every rank must call it. Time is the slowest rank's, and samples are the sum."""
-        everyones = from_all_ranks(list(passes))
-        if any(sum(len(each.seconds) for each in own) <= warmup_steps for own in everyones):
+    def is_save_due(self, epochs: int) -> bool:
+        """Ranks save only in `result`, as nothing says that the user's loop brings them all here."""
+        return bool(self._recorder and self._recorder.is_save_due(epochs) and idist.get_world_size() == 1)
+
+    def result(
+        self, passes: Sequence[RankEpoch], status: Status, warmup_steps: int, mean_wait: float | None = None
+    ) -> RunResult:
+        """Every rank must call it. `mean_wait` is a step's wait for data."""
+        recorder = self._record(passes, warmup_steps, mean_wait)
+        if not recorder:
             raise RunError(
                 f"The loop has finished no epoch with a step after the {warmup_steps} of warm-up. "
                 "Run it for longer, or lower warmup_steps."
             )
-        result = copy.deepcopy(self._begun)
+        result = recorder.result.build(status, full_epoch_samples=recorder.full_epoch_samples)
+        if recorder.file and idist.get_rank() == 0:
+            recorder.file.save(result)
+        return result
+
+    def save(self, passes: Sequence[RankEpoch], warmup_steps: int, mean_wait: float | None = None) -> None:
+        if recorder := self._record(passes, warmup_steps, mean_wait):
+            recorder.save()
+
+    def _record(self, passes: Sequence[RankEpoch], warmup_steps: int, mean_wait: float | None) -> StepRecorder | None:
+        """None if a rank has not got past its warm-up."""
+        everyones, recorder = from_all_ranks(list(passes)), self._recorder
+        if not recorder or any(sum(len(each.seconds) for each in own) <= warmup_steps for own in everyones):
+            return None
+        recorder.clear()
+        recorder.full_epoch_samples = sum(sum(own[0].samples) for own in everyones)
         for epoch in zip_longest(
             *(_after_warm_up(own, warmup_steps) for own in everyones), fillvalue=RankEpoch([], [], complete=False)
         ):
-            if steps := _joined(epoch):
-                result.update(steps=steps)
-                result.set_epoch(len(result.epochs) + 1, epoch_of(steps, all(each.complete for each in epoch)))
+            recorder.add_steps([RankSteps(each.seconds, each.samples) for each in epoch])
+            recorder.close_epoch(all(each.complete for each in epoch))
+        result = recorder.result
         summary, gpus = self._meters.readings(result.epochs)
         if not passes[0].complete:  # so the size of an epoch is unknown
             summary |= {"shortened": True, "estimated_full_epoch_seconds": None}
         result.update(
             config=self._config | {"batch_size": passes[0].samples[0], "warmup_steps": warmup_steps},
             environment=describe_environment(self.device),
-            dataset=dict.fromkeys(("name", "synthetic", "num_classes", "train_samples", "test_samples", "fingerprint")),
+            dataset=UNKNOWN_DATA,
             world_size=len(everyones),
             warmup_seconds=float(sum([seconds for each in passes for seconds in each.seconds][:warmup_steps])),
             summary=summary,
             telemetry=gpus,
         )
-        return result.build(status, full_epoch_samples=sum(sum(own[0].samples) for own in everyones))
+        if mean_wait is not None:
+            recorder.note_wait(mean_wait)
+        return recorder
 
 
 def _after_warm_up(passes: Sequence[RankEpoch], left: int) -> list[RankEpoch]:
@@ -87,14 +124,6 @@ def _after_warm_up(passes: Sequence[RankEpoch], left: int) -> list[RankEpoch]:
         kept.append(RankEpoch(each.seconds[left:], each.samples[left:], each.complete and not left))
         left = max(0, left - len(each.seconds))
     return kept
-
-
-def _joined(ranks: Sequence[RankEpoch]) -> list[Step]:
-    """What other ranks did beyond the slowest one's steps counts to its last."""
-    slowest = max((each.seconds for each in ranks), key=sum)
-    samples = list(map(sum, zip_longest(*(each.samples for each in ranks), fillvalue=0)))
-    samples[len(slowest) - 1 :] = [sum(samples[len(slowest) - 1 :])]
-    return [(seconds, count, None) for seconds, count in zip(slowest, samples, strict=False)]
 
 
 class Recorder:
@@ -112,17 +141,25 @@ class Recorder:
         engine.add_event_handler(Events.STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_STARTED, self._watch_once_warm)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._stop_watching_at_epoch_end)
-        engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, lambda: self._meters.stop())
+        engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._end_epoch)
         engine.add_event_handler(Events.COMPLETED, self._complete)
 
     def result(self) -> RunResult:
         """Of the Engine's latest run. Under ignite.distributed, every rank must call it."""
         self._closing.close()
+        return self._measurement.result(self._passes(), self._status, self._measurement.warmup_steps)
+
+    def _passes(self) -> list[RankEpoch]:
         passes, end = [], 0
         for epoch in self._timer.epochs:
             start, end = end, end + epoch.steps
             passes.append(RankEpoch(self._timer.step_seconds[start:end], self._step_samples[start:end], epoch.complete))
-        return self._measurement.result(passes, self._status, self._measurement.warmup_steps)
+        return passes
+
+    def _end_epoch(self) -> None:
+        self._meters.stop()
+        if self._measurement.is_save_due(len(self._timer.epochs)):
+            self._measurement.save(self._passes(), self._measurement.warmup_steps)
 
     def _start(self, engine: Engine) -> None:
         self._count = self._measurement.counter_for(engine.state.dataloader)

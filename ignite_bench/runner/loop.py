@@ -7,11 +7,12 @@ from ignite.engine import Events
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import Latencies, timed_on_all_ranks
 from ignite_bench.handlers.windows import LogWindows
+from ignite_bench.options.declarations import TURN_SECONDS
 from ignite_bench.results.records import Scores
 from ignite_bench.results.statistics import reaches
 from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.run_recorder import RunRecorder
-from ignite_bench.runner.turns import TURN_SECONDS, TurnLength, Turns
+from ignite_bench.runner.turns import TurnLength, Turns
 from ignite_bench.training.evaluation import evaluate
 from ignite_bench.training.graphed_step import GraphedStep
 from ignite_bench.training.learner import Learner
@@ -30,15 +31,12 @@ class EpochLoop:
         step, steps = learner.step, settings.max_epochs * len(feed)
         step = learner.averaging.after(step, steps, learner.phases) if learner.averaging else step
         self._trainer = trainer = quiet_engine(step)
-        self._windows, self._latencies = (
-            LogWindows(learner.device, units_in, feed.source.waited_seconds),
-            Latencies(learner.device),
-        )
+        self._windows = LogWindows(learner.device, units_in, feed.source.waited_seconds, recorder)
+        self._latencies = Latencies(learner.device)
         if settings.inference:
             self._latencies.attach(trainer)
         self._windows.attach(trainer, self._after_window, TURN_SECONDS[learner.device.type] if turns else None)
         if resumed_after := len(self._result.epochs):
-            self._windows.continue_after(self._result.steps)
             lengths = {"epoch_length": len(feed), "max_epochs": settings.max_epochs}
             trainer.load_state_dict({"epoch": resumed_after} | lengths)
         for optimizer in learner.optimizers.values():
@@ -79,7 +77,6 @@ class EpochLoop:
 
     def _after_window(self) -> None:
         windows = self._windows
-        self._result.update(steps=windows.steps[len(self._result.steps) :])
         self._learner.phases.read_marks()
         self._board.log_window(windows.latest)
         self._progress.show_window()
@@ -100,7 +97,8 @@ class EpochLoop:
         if self._settings.evaluate == "epoch":
             self._test_scores()
         self._recorder.notify(self._checkpoints.save(self._trainer))
-        self._recorder.save_if_due()
+        if self._recorder.is_save_due(len(self._result.epochs)):
+            self._recorder.save()
         self._board.log_epoch(epoch := self._result.epochs[-1], self._trainer.state.iteration)
         self._progress.show_epoch(epoch)
         if reaches(epoch, self._settings.target_accuracy):
@@ -108,12 +106,14 @@ class EpochLoop:
 
     def _record_epoch(self) -> None:
         self._recorder.stop_watching()
-        if epoch := self._windows.close_epoch(len(self._feed)):
+        if steps := self._recorder.open_steps:
+            figures = self._windows.epoch_figures()
             if self._settings.inference:
-                epoch["latency_seconds"] = self._latencies.take()
+                figures["latency_seconds"] = self._latencies.take()
             if isinstance(step := self._learner.step, GraphedStep):
-                epoch["eager_steps"] = max(from_all_ranks(step.eager_steps))
-            self._recorder.add_epoch(epoch)
+                figures["eager_steps"] = max(from_all_ranks(step.eager_steps))
+            self._recorder.close_epoch(len(steps) == len(self._feed), **figures)
+            self._recorder.note_epoch()
 
     def _test_scores(self) -> Scores:
         """Of the model after the latest epoch, which is evaluated only once."""

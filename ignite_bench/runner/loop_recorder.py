@@ -139,6 +139,8 @@ class LoopRecorder:
             timer.pause()
             if epoch is self._epochs[-1]:
                 self._meters.stop()
+        if self._measurement.is_save_due(len(self._epochs)):
+            self._measurement.save(*self._read())
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -157,22 +159,21 @@ class LoopRecorder:
         if int(os.environ.get("WORLD_SIZE") or 1) > 1 and not torch.distributed.is_initialized():
             raise RunError("result() needs the other ranks. Call it on every rank, before destroy_process_group().")
         with self.paused():
-            epochs = [batches for each in self._epochs if (batches := each.batches(length_of(self._loader))).samples]
-            passes = [
-                RankEpoch(list(map(add, each.waits, each.bodies)), each.samples, each.is_complete) for each in epochs
-            ]
-            warmup_steps = self._measurement.warmup_steps
-            if epochs and warmup_steps:  # it ends with a whole step
-                warmup_steps = next((end for end in epochs[0].step_ends if end >= warmup_steps), warmup_steps)
-            warmup_steps = max(from_all_ranks(warmup_steps))
-            waits = [wait for each in epochs for wait in each.waits][warmup_steps:]
-            was_cut = self._loader_failed or (sys.exc_info()[1] is not None and not (epochs and epochs[-1].is_complete))
-            cuts, mean_waits = zip(*from_all_ranks((was_cut, fmean(waits or [0]))), strict=True)
-            status: Status = "interrupted" if any(cuts) else "completed"
-            result = self._measurement.result(passes, status, warmup_steps)
-            data = min(fmean(mean_waits), step := fmean(result.step_seconds))
-            result.phases = {"data": data, "step": step - data}
-            return from_all_ranks(result)[0]
+            passes, warmup_steps, mean_wait = self._read()
+            was_cut = self._loader_failed or (sys.exc_info()[1] is not None and not (passes and passes[-1].complete))
+            status: Status = "interrupted" if any(from_all_ranks(was_cut)) else "completed"
+            return from_all_ranks(self._measurement.result(passes, status, warmup_steps, mean_wait))[0]
+
+    def _read(self) -> tuple[list[RankEpoch], int, float]:
+        """The passes, the steps of warm-up, and a later step's mean wait for data. Every rank must call it."""
+        epochs = [batches for each in self._epochs if (batches := each.batches(length_of(self._loader))).samples]
+        passes = [RankEpoch(list(map(add, each.waits, each.bodies)), each.samples, each.is_complete) for each in epochs]
+        warmup_steps = self._measurement.warmup_steps
+        if epochs and warmup_steps:  # it ends with a whole step
+            warmup_steps = next((end for end in epochs[0].step_ends if end >= warmup_steps), warmup_steps)
+        warmup_steps = max(from_all_ranks(warmup_steps))
+        waits = [wait for each in epochs for wait in each.waits][warmup_steps:]
+        return passes, warmup_steps, fmean(from_all_ranks(fmean(waits or [0])))
 
     def _end_epoch(self) -> None:
         if self._epochs:

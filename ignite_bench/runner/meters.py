@@ -1,6 +1,5 @@
 """Peak memory, GPU telemetry and the time spent compiling, which cover the epochs and nothing between them."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -8,6 +7,7 @@ import torch
 
 from ignite_bench.handlers.memory import PeakMemory
 from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.machine.process import seconds_compiling
 from ignite_bench.machine.telemetry import Telemetry
 from ignite_bench.results.records import Epoch, GpuReport, Summary
 from ignite_bench.results.result import RunResult
@@ -24,7 +24,7 @@ class Meters:
 
     def start(self) -> None:
         if self._watching is None:
-            self._watching, self._compiled_before = ExitStack(), _seconds_compiling()
+            self._watching, self._compiled_before = ExitStack(), seconds_compiling()
             self._watching.enter_context(self._memory.watch())
             self._watching.enter_context(self._telemetry.watch())
 
@@ -32,7 +32,7 @@ class Meters:
         watching, self._watching = self._watching, None
         if watching:
             watching.close()
-            self._compile_seconds += max(0, _seconds_compiling() - self._compiled_before)
+            self._compile_seconds += max(0, seconds_compiling() - self._compiled_before)
 
     def close(self) -> None:
         self.stop()
@@ -46,9 +46,3 @@ class Meters:
         if any(compiling):
             summary["compile_seconds"] = min(max(compiling), sum(epoch["seconds"] for epoch in epochs))
         return summary, self._telemetry.reports(rate)
-
-
-def _seconds_compiling() -> float:
-    """By torch.compile in this process so far, whoever has asked for it."""
-    spent = getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", {})
-    return float(spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e9

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ignite_bench.handlers.memory import sees_graph_memory
+from ignite_bench.machine.cgroups import usable_cores
 from ignite_bench.machine.devices import has_half_hardware, unsupported_gpu
-from ignite_bench.machine.resources import usable_cores
 from ignite_bench.options.config import Settings
 from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.options.rules import COMPILE_MODES_WITH_GRAPHS

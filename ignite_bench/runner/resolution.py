@@ -10,9 +10,10 @@ from torch import nn
 
 from ignite_bench.common.errors import ConfigError, DeviceError
 from ignite_bench.machine import cuda_graphs
+from ignite_bench.machine.cgroups import cpu_quota, usable_cores
 from ignite_bench.machine.devices import TF32_GPUS, device_name, has_half_hardware, has_tf32
 from ignite_bench.machine.heap import can_retain_heap
-from ignite_bench.machine.resources import RankShare, cpu_quota, physical, usable_cores
+from ignite_bench.machine.resources import RankShare, physical
 from ignite_bench.options.config import RunConfig, Settings, without
 from ignite_bench.options.declarations import WARMUP_STEPS
 from ignite_bench.options.option import Trait

@@ -1,7 +1,6 @@
 """Keeping a run's result, its file and its logs up to date while it trains. All of it happens outside the clock."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,7 +9,6 @@ import torch
 from torch import nn
 
 from ignite_bench.common import units
-from ignite_bench.common.errors import ResultFileError
 from ignite_bench.common.text import printable
 from ignite_bench.handlers.memory import PeakMemory
 from ignite_bench.handlers.progress import Progress
@@ -26,6 +24,7 @@ from ignite_bench.results.file import ResultFile
 from ignite_bench.results.labels import caveats, class_words, size_words, title_of, unit_of
 from ignite_bench.results.limits import can_get_ahead
 from ignite_bench.results.notices import notice
+from ignite_bench.results.recorder import StepRecorder
 from ignite_bench.results.records import Epoch, Notice, Scores
 from ignite_bench.runner.meters import Meters
 from ignite_bench.training.arithmetic import describe_arithmetic, number_type
@@ -33,12 +32,8 @@ from ignite_bench.training.epoch_flops import EpochFlops
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.passes.table import PASSES, passes_of
 
-# A save writes every step so far. Past this many epochs, saves are spaced out, so that their total stays linear.
-EPOCHS_ALWAYS_SAVED = 100
-GROWTH_BETWEEN_SAVES, MOST_SECONDS_UNSAVED = 1.05, 60
 
-
-class RunRecorder:
+class RunRecorder(StepRecorder):
     """Every rank must make the same calls."""
 
     def __init__(
@@ -50,15 +45,15 @@ class RunRecorder:
         memory: PeakMemory,
     ) -> None:
         known, is_first = result.known, idist.get_rank() == 0
-        self.result, self._file, self._device, self._settings = result, file if is_first else None, device, settings
+        self._device, self._settings = device, settings
         shortened = 0 < (settings.epoch_length or 0) < known.dataset.get("full_epoch_steps", math.inf)
         labels = caveats(synthetic=bool(known.dataset["synthetic"]), shortened=shortened, emulated=known.emulated)
         self.progress = Progress(settings.quiet or not is_first, labels, unit_of(known))
+        super().__init__(result, file if is_first else None, self.progress.say)
         self.board = Board(settings.tensorboard if is_first else None, self.notify)
         self._meters = Meters(device, known, memory)
         self.start_watching, self.stop_watching = self._meters.start, self._meters.stop
-        self._warmup_seconds, self._could_save = 0.0, True
-        self._saved_epochs, self._saved_at = 0, time.monotonic()
+        self._warmup_seconds = 0.0
 
     def begin(self, learner: Learner) -> None:
         self._learner, self._flops, settings = learner, EpochFlops(learner), self._settings
@@ -135,9 +130,9 @@ class RunRecorder:
             result.update(ranks=from_all_ranks(own))
             self.progress.warn(straggler_notices(result.known.ranks))
 
-    def add_epoch(self, epoch: Epoch) -> None:
-        result, learner = self.result, self._learner
-        result.set_epoch(len(result.epochs) + 1, epoch)
+    def note_epoch(self) -> None:
+        """Of the one that has just been closed."""
+        result, learner, epoch = self.result, self._learner, self.result.epochs[-1]
         summary, gpus = self._meters.readings(result.epochs)
         if result.known.turns:
             gpus = list(map(without_shared_readings, gpus))
@@ -155,23 +150,6 @@ class RunRecorder:
         self.result.update("measured", metrics=metrics)
         self._note_findings()
         self.save()
-
-    def save_if_due(self) -> None:
-        epochs = len(self.result.epochs)
-        is_recent = time.monotonic() - self._saved_at < MOST_SECONDS_UNSAVED
-        if not (is_recent and EPOCHS_ALWAYS_SAVED < epochs < GROWTH_BETWEEN_SAVES * self._saved_epochs):
-            self.save()
-
-    def save(self) -> None:
-        """A failure is only mentioned, as the next try may succeed and the summary does not depend on it."""
-        self._saved_epochs, self._saved_at = len(self.result.epochs), time.monotonic()
-        try:
-            if self._file:
-                self._file.save(self.result.build("running"))
-        except ResultFileError as error:
-            if self._could_save:
-                self.progress.say(f"Warning: {error} This run goes on, and will try again.")
-            self._could_save = False
 
     def _count_epoch(self, epoch: Epoch) -> None:
         feed = self._learner.feed

@@ -32,10 +32,15 @@ class SampleCounter:
         self._last_size = samples % self._announced if samples and self._announced else None
         self._is_stacked = getattr(loader, "collate_fn", None) is torch.utils.data.default_collate
         self._place: Place | None = None
+        self._key: Any = None  # of the first member, where that is a stack of the samples
         self._counted, self._epoch_length = 0, length_of(loader)  # in batches
 
     def __call__(self, batch: Any) -> int:
         self._counted += 1
+        if self._key is not None:  # most batches of most loaders take this quick way
+            size: int = batch[self._key].shape[0]
+            if size == self._announced:
+                return size
         if self._place is None:
             is_list = isinstance(batch, list) and len(batch) > 3 and all(map(_is_an_image, batch))
             if is_list and len(batch) != self._first_size:
@@ -56,6 +61,9 @@ class SampleCounter:
             raise ConfigError(
                 f"A batch seems to hold {size} samples, and the loader's batch size is {self._announced}. {ASK}"
             )
+        if self._is_stacked and self._place == (0, (0,)) and isinstance(batch, list | dict):
+            key = 0 if isinstance(batch, list) else next(iter(batch))
+            self._key = key if isinstance(batch[key], torch.Tensor) else None
         return size
 
     def _find_place(self, shapes: list[tuple[int, ...]]) -> Place:

@@ -17,16 +17,13 @@ from time import perf_counter
 import ignite.distributed as idist
 
 from ignite_bench.handlers.ranks import barrier, from_all_ranks, wait_for_watchdog
+from ignite_bench.options.declarations import TURN_SECONDS
 from ignite_bench.results.notices import notice
 from ignite_bench.results.records import Notice
 from ignite_bench.workloads.source import DataSource
 
 PR_SET_PDEATHSIG = 1
 BEFORE_WARM_UP = -1.0
-# Long enough that refilling the caches counts for little. A GPU must also refill its queue and raise its clock.
-TURN_SECONDS = {"cpu": 0.2, "cuda": 1.0}
-
-
 # A wait for storage goes on while its process is stopped, so each pause gives a side up to one such wait for free.
 TURN_PER_WAIT = 100
 

@@ -21,7 +21,7 @@ from ignite_bench.cli.main import main, parse
 from ignite_bench.launch import supervisor
 from ignite_bench.launch.failures import Failure, blame
 from ignite_bench.launch.placement import ONE_CHILD, place
-from ignite_bench.machine.resources import usable_cores
+from ignite_bench.machine.cgroups import usable_cores
 
 SABOTAGE = """
 import os, pathlib, signal, time

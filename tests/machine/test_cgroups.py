@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from small_models import tiny
 
-from ignite_bench.machine import resources
+from ignite_bench.machine import cgroups
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def limit(monkeypatch):
         for name, content in files.items():
             Path("root", name).parent.mkdir(parents=True, exist_ok=True)
             Path("root", name).write_text(content)
-        monkeypatch.setattr(resources, "OWN_GROUPS", Path("own"))
-        monkeypatch.setattr(resources, "HIERARCHIES", Path("root"))
+        monkeypatch.setattr(cgroups, "OWN_GROUPS", Path("own"))
+        monkeypatch.setattr(cgroups, "HIERARCHIES", Path("root"))
 
     return limit
 
@@ -37,7 +37,7 @@ def limit(monkeypatch):
 )
 def test_the_quota_is_the_tightest_above_the_process(groups, files, quota, limit):
     limit(groups, files)
-    assert resources.cpu_quota() == quota
+    assert cgroups.cpu_quota() == quota
 
 
 def test_a_quota_is_recorded_and_decides_the_threads(limit, run):
@@ -52,4 +52,4 @@ def test_memory_is_what_the_limit_leaves_with_the_cache_given_back(limit):
         "0::/a\n",
         {"a/memory.max": "1000\n", "a/memory.current": "900\n", "a/memory.stat": "anon 5\ninactive_file 300\n"},
     )
-    assert resources.available_memory() == 400
+    assert cgroups.available_memory() == 400

@@ -12,7 +12,8 @@ from support import resolved, texts
 
 from ignite_bench import DeviceError, RunConfig, compare
 from ignite_bench.handlers import memory, ranks
-from ignite_bench.machine.environment import describe_device, describe_environment
+from ignite_bench.machine.environment import describe_environment
+from ignite_bench.machine.process import describe_device
 from ignite_bench.machine.resources import RankShare
 from ignite_bench.machine.torch_state import torch_state
 from ignite_bench.runner.notices import device_notices

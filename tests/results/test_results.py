@@ -68,7 +68,7 @@ def test_the_steps_that_are_written_over_a_long_run_grow_with_it_and_not_with_it
     monkeypatch.setattr(
         ResultFile, "save", lambda file, result: written.append(len(result.epochs)) or save(file, result)
     )
-    monkeypatch.setattr("ignite_bench.runner.run_recorder.EPOCHS_ALWAYS_SAVED", 10)
+    monkeypatch.setattr("ignite_bench.results.recorder.EPOCHS_ALWAYS_SAVED", 10)
     run(model=tiny, max_epochs=200, epoch_length=1, output="result.json")
     assert (written[:11], len(load("result.json").epochs)) == (list(range(11)), 200)
     assert sum(written) < 25 * 200  # saving after each epoch would give 100 * 200

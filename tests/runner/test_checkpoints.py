@@ -11,7 +11,7 @@ from small_models import is_train_step, scripted, tiny
 from support import ROOT, is_alive, wait_until, write_cifar, write_photos
 
 from ignite_bench import CheckpointError, ConfigError, ResultFileError, load
-from ignite_bench.machine import environment
+from ignite_bench.machine import process
 
 RECIPE = {"momentum": 0.9, "lr_schedule": "cosine", "max_epochs": 3, "evaluate": "epoch", "phases": True}
 SAVED = {"checkpoint_dir": "saved", "resume": True}
@@ -148,8 +148,8 @@ def test_a_machine_with_other_cores_may_continue_with_a_warning(run):
 @pytest.mark.parametrize(
     ("owner", "name", "value", "words"),
     [
-        (environment, "usable_cores", 999, "cores 999 after it"),
-        (environment, "cpu_quota", 0.5, "cpu_quota 0.5 after it"),
+        (process, "usable_cores", 999, "cores 999 after it"),
+        (process, "cpu_quota", 0.5, "cpu_quota 0.5 after it"),
         (torch.backends.cpu, "get_cpu_capability", "OTHER", "cpu_instructions OTHER after it"),
     ],
 )

@@ -71,7 +71,7 @@ def test_nothing_but_loading_and_steps_is_on_the_clock(run, monkeypatch):
 
 def test_what_follows_an_epoch_has_one_order(run, monkeypatch):
     calls = []
-    steps = [(RunRecorder, "add_epoch"), (loop, "evaluate"), (Checkpoints, "save"), (ResultFile, "save")]
+    steps = [(RunRecorder, "note_epoch"), (loop, "evaluate"), (Checkpoints, "save"), (ResultFile, "save")]
     steps += [(Board, "log_epoch"), (progress.Progress, "show_epoch"), (Engine, "terminate")]
     for step in steps:
         original = getattr(*step)

@@ -80,3 +80,11 @@ def test_a_run_that_is_all_warm_up_has_no_result():
 def test_something_that_is_no_engine_is_refused_with_the_remedy():
     with pytest.raises(ignite_bench.ConfigError, match=r"an Ignite Engine, not a DataLoader.*trainer\.run\(loader\)"):
         ignite_bench.attach(torch.utils.data.DataLoader(DATA))
+
+
+def test_with_an_output_the_epochs_before_a_crash_are_kept():
+    engine = Engine(lambda engine, batch: 1 / (engine.state.epoch - 3))
+    ignite_bench.attach(engine, "cpu", warmup_steps=0, output="mine.json")
+    with pytest.raises(ZeroDivisionError):
+        engine.run(DATA, max_epochs=3)
+    assert [epoch["samples"] for epoch in ignite_bench.load("mine.json").epochs] == [15, 15]

@@ -156,3 +156,15 @@ def test_under_torchrun_time_is_the_slowest_ranks_and_samples_are_the_sum():
     result = ignite_bench.load("mine.json")
     assert (result.world_size, result.epochs[0]["samples"]) == (2, 4 * 4 + 4 * 5)
     assert result.epochs[0]["seconds"] >= 0.4
+
+
+def test_with_an_output_each_pass_is_saved_as_it_ends(spend):
+    recorder = record(BATCHES, "cpu", warmup_steps=0, output="mine.json")
+    for passes in (1, 2):
+        for _ in recorder:
+            spend(1)
+        saved = ignite_bench.load("mine.json")
+        assert (saved.status, saved.step_seconds) == ("running", [1] * 4 * passes)
+    assert recorder.result() == ignite_bench.load("mine.json") != saved
+    with pytest.raises(ignite_bench.ResultFileError, match="already exists"):
+        record(BATCHES, "cpu", output="mine.json")

@@ -105,7 +105,12 @@ def _work(run: RunResult, free_tag: str | None) -> Hashable:
 
 def _title(run: RunResult, with_hardware: bool) -> str:
     batch, ranks = run.options.batch_size, run.world_size
-    parts = [run.options.subject, run.options.precision, batch and f"batch {batch}", ranks > 1 and f"{ranks} ranks"]
+    parts = [
+        run.options.command or run.options.subject,
+        run.options.precision,
+        batch and f"batch {batch}",
+        ranks > 1 and f"{ranks} ranks",
+    ]
     parts.append(with_hardware and hardware_words(run.environment))
     return (", ".join(map(str, filter(None, parts))) or "unnamed") + units.bracketed(caveats_of(run))
 

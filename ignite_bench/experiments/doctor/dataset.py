@@ -15,8 +15,8 @@ from ignite_bench.common import units
 from ignite_bench.common.errors import DataError
 from ignite_bench.common.text import few, printable
 from ignite_bench.experiments.doctor import Section
+from ignite_bench.machine.cgroups import usable_cores
 from ignite_bench.machine.environment import describe_rank
-from ignite_bench.machine.resources import usable_cores
 from ignite_bench.options.config import RunConfig
 from ignite_bench.workloads.language.tokens import count_tokens, open_tokens
 from ignite_bench.workloads.vision.datasets.cifar import CIFARS

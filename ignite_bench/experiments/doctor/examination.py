@@ -27,7 +27,8 @@ from ignite_bench.machine.devices import (
     select_device,
     unsupported_gpu,
 )
-from ignite_bench.machine.environment import describe_device, describe_environment
+from ignite_bench.machine.environment import describe_environment
+from ignite_bench.machine.process import describe_device
 from ignite_bench.options.command_line import command_line
 from ignite_bench.options.config import RunConfig
 from ignite_bench.options.kinds import Tags

@@ -13,8 +13,9 @@ from ignite_bench.launch.interpreters import Interpreter
 from ignite_bench.launch.placement import LOOPBACK, ONE_CHILD, Control, on_cpu_ranks, place, uses_a_gpu
 from ignite_bench.launch.supervisor import check_can_supervise, supervise
 from ignite_bench.machine.apex_install import check_apex
+from ignite_bench.machine.cgroups import usable_cores
 from ignite_bench.machine.devices import select_device
-from ignite_bench.machine.resources import RankShare, usable_cores
+from ignite_bench.machine.resources import RankShare
 from ignite_bench.machine.torch_state import torch_state
 from ignite_bench.machine.watchdog import Watchdog
 from ignite_bench.options.callables import identity

@@ -18,25 +18,18 @@ from ignite_bench.options import arguments
 from ignite_bench.options.callables import bound_arguments, is_from_python, python_name
 from ignite_bench.options.command_line import as_typed, command_line
 from ignite_bench.options.config import OPTIONS, RunConfig, options_with, without
-from ignite_bench.options.declarations import DEFAULT_TIMEOUT
-from ignite_bench.options.kinds import Integer, Number, Switch, Text
+from ignite_bench.options.declarations import DEFAULT_BUDGET, DEFAULT_REPEATS, DEFAULT_TIMEOUT
+from ignite_bench.options.kinds import Integer, Switch, Text
 from ignite_bench.options.option import Option, Trait, find_option, parse_option
+from ignite_bench.options.watching import UNTIL
 from ignite_bench.results.records import Record, SweepPlace
 
-DEFAULT_REPEATS = 3
-DEFAULT_BUDGET = 600
 SHORTEST_TIMEOUT = 60
 USUAL_MOST_RUNS = 1000
 OWN_OPTIONS = {
     "repeats": Option(Integer(1), f"Runs of each combination. Default: {DEFAULT_REPEATS}."),
     "turns": Option(Switch(), "Keep a repeat's runs alive together, and alternate between them. Default: on."),
-    "within": Option(
-        Number(zero_allowed=False, below=100), "Go on repeating until each speed-up is known to X percent."
-    ),
-    "budget": Option(
-        Number(zero_allowed=False),
-        f"Start no repeat that would end after X seconds. Default: {DEFAULT_BUDGET} with --within.",
-    ),
+    **UNTIL,
     "python": Option(Text("PATH"), "Environments or interpreters to race, such as old/,new/. Default: this one."),
     "max_runs": Option(Integer(1), f"Allow a sweep of this many runs. Default: {USUAL_MOST_RUNS}."),
 }

@@ -56,7 +56,7 @@ class SweepProgress:
         means = {position: fmean(seconds) for position, seconds in self._seconds.items()}
         left = sum(means.get(run.tag["position"], fmean(means.values())) for run in self._pending)
         lines = [
-            f"  {run.label + ': ' if len(runs) > 1 else ''}{_outcome(result)}"
+            f"  {run.label + ': ' if len(runs) > 1 else ''}{outcome_words(result)}"
             for run, result in zip(runs, results, strict=True)
         ]
         if left and not self._is_open_ended:
@@ -65,7 +65,7 @@ class SweepProgress:
             self.say(line)
 
 
-def _outcome(result: RunResult) -> str:
+def outcome_words(result: RunResult) -> str:
     if result.status == "completed":
         return units.rate(result.summary["samples_per_second"] or 0, unit_of(result)) + units.bracketed(
             caveats_of(result)

@@ -30,7 +30,7 @@ from ignite_bench.experiments.sweeps.nodes import SweepNodes, connected_nodes, c
 from ignite_bench.experiments.sweeps.plan import PlannedRun, Sweep
 from ignite_bench.experiments.sweeps.progress import SweepProgress
 from ignite_bench.experiments.sweeps.repeats import Repeats
-from ignite_bench.experiments.trials import Trial
+from ignite_bench.experiments.trials import Stopping, Trial
 from ignite_bench.launch.interpreters import Interpreter, other_interpreter
 from ignite_bench.launch.start import check_other_outputs
 from ignite_bench.options.callables import is_from_python
@@ -38,8 +38,6 @@ from ignite_bench.options.config import RunConfig
 from ignite_bench.options.declarations import DEFAULT_TIMEOUT
 
 Interpreters = dict[str | None, Interpreter]
-
-FEWEST_SEQUENTIAL_REPEATS = 3  # intervals.SEQUENTIAL_LEVEL is calibrated for it
 
 
 def run_sweep(sweep: Sweep, folder: Path | None = None) -> Comparison | None:
@@ -114,23 +112,14 @@ def _lead(
 
 def _rounds(sweep: Sweep, finished: Finished, deadline: float, progress: SweepProgress) -> Iterator[list[PlannedRun]]:
     """The runs of each repeat that are still to be done. With --within, it looks at `finished` before each."""
-    last_seconds = 0.0
+    stopping = Stopping(sweep.repeats, sweep.within, deadline, partial(_compare, finished), progress.warn)
     for repeat, planned in groupby(sweep.runs(sweep.most_repeats), key=lambda run: run.tag["repeat"]):
         if not (runs := [run for run in planned if run.place not in finished]):
             continue
-        if sweep.within and repeat >= max(sweep.repeats, FEWEST_SEQUENTIAL_REPEATS):
-            widths = [row.speed_up.half_width for row in _compare(finished).rows if row.speed_up]
-            if 100 * max(widths, default=0) <= sweep.within:
-                return
-        if last_seconds and time.monotonic() + last_seconds > deadline:
-            if sweep.within:
-                progress.warn(
-                    f"The budget was spent before each speed-up was known to {sweep.within:g}%. Raise --budget."
-                )
+        if stopping.is_enough(repeat):
             return
-        started = time.monotonic()
-        yield runs
-        last_seconds = time.monotonic() - started
+        with stopping.timing_a_repeat():
+            yield runs
 
 
 def _trial(

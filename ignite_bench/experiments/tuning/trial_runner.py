@@ -14,7 +14,7 @@ from ignite_bench.experiments.tuning.budget import Budget
 from ignite_bench.experiments.tuning.knobs import Changes
 from ignite_bench.experiments.tuning.plan import TuningPlan
 from ignite_bench.experiments.turns import run_group
-from ignite_bench.machine.resources import available_memory
+from ignite_bench.machine.cgroups import available_memory
 from ignite_bench.options.callables import stored_name
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait

@@ -13,7 +13,7 @@ from ignite_bench.common import units
 from ignite_bench.common.errors import ConfigError, TooLarge, did_you_mean
 from ignite_bench.handlers.metrics import WeightedMean
 from ignite_bench.machine.devices import has_half_hardware
-from ignite_bench.machine.environment import describe_device
+from ignite_bench.machine.process import describe_device
 from ignite_bench.machine.resources import RankShare
 from ignite_bench.options.callables import stored_name
 from ignite_bench.options.config import RunConfig

@@ -1,0 +1,76 @@
+"""Is `watch` right, what does it cost a step, and does its race find a planted difference?
+
+python benchmarks/watching.py --output benchmarks/results/watching.json
+"""
+
+import os
+import sys
+import tempfile
+import time
+from contextlib import closing, nullcontext
+from pathlib import Path
+from statistics import fmean
+
+import fire
+import torch
+from stored import store
+from torch.utils.data import DataLoader, TensorDataset
+from training_scripts import BATCH, KINDS, PERIOD
+
+import ignite_bench
+from ignite_bench.experiments.trials import in_turn
+from ignite_bench.runner.watching.hooks import Hooks, Orders
+
+SCRIPT = Path(__file__).with_name("training_scripts.py").resolve()
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc_per_node=2"
+
+
+def over_the_truth(kind: str, ranks: int) -> float:
+    launcher = TORCHRUN if ranks > 1 else ""
+    result = ignite_bench.watch(f"{sys.executable} {launcher} {SCRIPT} {kind}", steps=50, quiet=True)
+    assert result.script["set_apart"], "the measured steps must hold the end of an epoch"
+    return result.summary["samples_per_second"] / (ranks * BATCH / PERIOD)
+
+
+def seconds_around_the_work(is_watched: bool, steps: int = 110) -> float:
+    """What a step takes besides 10 ms of products, which leave the caches as cold as real work would."""
+    model, matrix = torch.nn.Linear(4, 1), torch.randn(384, 384)
+    optimizer, seconds = torch.optim.SGD(model.parameters()), []
+    folder = Path(tempfile.mkdtemp(dir="."))
+    with closing(Hooks(folder, Orders("", 10**6, 5))) if is_watched else nullcontext():
+        began = time.perf_counter()
+        for inputs, _ in DataLoader(TensorDataset(torch.ones(8 * steps, 4), torch.ones(8 * steps)), 8):
+            work_began = time.perf_counter()
+            while (work := time.perf_counter() - work_began) < 0.01:
+                matrix @ matrix
+            model.train()(inputs).sum().backward()
+            optimizer.step()
+            seconds.append((now := time.perf_counter()) - began - work)
+            began = now
+    return fmean(sorted(seconds[10:])[:-1])  # not the median, as only some steps report
+
+
+def race(planted: float) -> dict[str, object]:
+    commands = [f"PERIOD={0.04 * factor:g} {sys.executable} {SCRIPT} plain" for factor in (1, 1 + planted)]
+    found = ignite_bench.watch(*commands, steps=60, within=2, quiet=True)
+    row = found.to_dicts()[1]
+    figures = {name: row[name] for name in ("runs", "speed_up", "speed_up_low", "speed_up_high", "took_turns")}
+    return {"planted": planted, "gate": found.check(5).exit_code} | figures
+
+
+def main(output: str | None = None, rounds: int = 40, only_cost: bool = False) -> None:
+    output, figures = output and str(Path(output).resolve()), {}
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        figures["step_seconds"] = seconds = {"plain": [], "watched": []}
+        for _, name in in_turn(seconds, rounds):
+            seconds[name].append(seconds_around_the_work(name == "watched"))
+        if not only_cost:
+            figures["over_the_truth"] = {kind: [over_the_truth(kind, ranks) for ranks in (1, 2)] for kind in KINDS}
+            figures["races"] = [race(planted) for planted in (0.1, 0)]
+    print(figures)
+    store(output, figures, on_cpu=True)
+
+
+if __name__ == "__main__":
+    fire.Fire(main)

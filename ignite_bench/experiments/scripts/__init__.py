@@ -1,0 +1,1 @@
+"""`watch`: one run of a command, and races of several."""

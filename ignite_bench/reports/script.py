@@ -1,0 +1,76 @@
+"""The rows of a watched script's summary: what was taken for a step and a batch, and what was set apart."""
+
+from ignite_bench.common import units
+from ignite_bench.common.text import few, printable
+from ignite_bench.results.labels import unit_of
+from ignite_bench.results.records import Script, SeenLoader, SeenOptimizer
+from ignite_bench.results.result import RunResult
+
+Rows = list[tuple[str, str]]
+
+MOST_NAMED = 4
+OTHER_WORK = {"evaluation": "Evaluation", "checkpoint": "Checkpoints", "epoch_start": "Epoch starts"}
+LIMITS = {
+    "input": "the input: give the loader more workers, or make a batch cheaper to load",
+    "compute": "computation, not the input",
+    "device": "the GPU: the host kept ahead of it",
+    "host": "the host: the GPU waited for kernel launches, or for Python after a value was read",
+}
+
+
+def speed_rows(result: RunResult, script: Script) -> Rows:
+    rows, unit, seconds = [], unit_of(result), sum(result.step_seconds)
+    also = [] if unit == "steps" else [units.rate(len(result.step_seconds) / seconds, "steps")]
+    if script["tokens"] and unit != "tokens":
+        also.append(f"{units.rate(script['tokens'] / seconds, 'tokens')} with padding")
+    rate = units.rate(result.summary["samples_per_second"] or 0, printable(unit))
+    rows.append(("Throughput", rate + (f" ({', '.join(also)})" if also else "")))
+    if wait := result.phases:
+        share = wait["data"] * len(result.step_seconds) / seconds
+        rows.append(("Data wait", f"{share:.1%} of the time, {units.duration(wait['data'])} a step"))
+    unseen = "cannot tell, as the wait for data is seen only at a DataLoader in the training thread"
+    limit = LIMITS.get(str(result.summary.get("limited_by")), unseen)
+    if result.summary.get("limited_by") == "compute" and result.options.backend:
+        limit = "computation or the ranks' exchange, not the input"
+    return [*rows, ("Limited by", limit)]
+
+
+def set_apart_rows(result: RunResult, script: Script) -> Rows:
+    if not (steps := script["set_apart"]):
+        return []
+    rows = []
+    for kind, label in OTHER_WORK.items():
+        if extra := [each["extra_seconds"][kind] for each in steps if kind in each["extra_seconds"]]:
+            rows.append((label, f"{units.duration(sum(extra))} more in {units.count(len(extra), 'step')}"))
+    samples = sum(epoch["samples"] for epoch in result.epochs) + sum(each["samples"] for each in steps)
+    rate = units.rate(samples / (sum(result.step_seconds) + sum(each["seconds"] for each in steps)), unit_of(result))
+    return [*rows, ("With those", printable(f"{rate}; the figures above leave out {units.count(len(steps), 'step')}"))]
+
+
+def work_rows(result: RunResult, script: Script) -> Rows:
+    updates = few(list(map(_optimizer_words, script["optimizers"])), MOST_NAMED)
+    passes, batches = script["backward_passes"], sum(each["per_step"] for each in script["loaders"])
+    step = f"{batches:.3g} batch{'' if batches == 1 else 'es'}, {passes:.3g} backward pass{'' if passes == 1 else 'es'}"
+    rows = [("A step", f"{step} and an update by {updates}")]
+    rows += [("A batch", _loader_words(each)) for each in script["loaders"][:MOST_NAMED]]
+    if not script["loaders"]:
+        rows.append(("A batch", "none came from a DataLoader"))
+    if given := (result.given_options or {}).get("units_per_step"):
+        rows.append(("Counted as", f"{given:,} {unit_of(result)} a step, as given"))
+    types = f"weights in {script['weights']}, products in {script['products'] or 'a type that was not seen'}"
+    rows.append(("Precision", f"{result.options.precision}: {types}" if result.options.precision else types))
+    compiled = {True: "yes, by torch.compile", False: "no", None: "not seen"}.get(result.config.get("compile"), "no")
+    return [(label, printable(text)) for label, text in (*rows, ("Compiled", compiled))]
+
+
+def _optimizer_words(optimizer: SeenOptimizer) -> str:
+    times = "" if optimizer["per_step"] == 1 else f", {optimizer['per_step']:.3g} times"
+    return f"{optimizer['name']} ({units.count(optimizer['parameters'], 'parameter')}{times})"
+
+
+def _loader_words(loader: SeenLoader) -> str:
+    size = f"{loader['batch_size']:,} " if loader["batch_size"] else ""
+    length = f" of {loader['samples']:,} samples" if loader["samples"] else ""
+    shapes = ", ".join(" x ".join(map(str, shape)) for shape in loader["shapes"])
+    source = f"{size}from a {loader['dataset']}{length}, with {units.count(loader['workers'], 'worker')}"
+    return f"{source}; the first held {shapes}" if shapes else source

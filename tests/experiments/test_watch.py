@@ -1,0 +1,244 @@
+"""`watch` on real commands: how it starts, races and ends them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import venv
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from made_up import folder_of, result
+from support import ROOT, is_alive, wait_until
+
+import ignite_bench
+from ignite_bench import ConfigError, RunError, compare, load, watch
+from ignite_bench.cli.main import main
+from ignite_bench.common.redaction import without_secrets
+
+TRAIN = """
+import os, sys, time, torch
+print("pid", os.getpid(), file=open("pids", "a"))
+order = dict(word.split("=") for word in sys.argv[1:] if "=" in word)
+if "port" in order:
+    os.open(order["port"], os.O_CREAT | os.O_EXCL)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters())
+try:
+    for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(8000, 2), 8)):
+        print("at step", step)
+        print(sys.argv[-1], step, file=open("steps", "a"))
+        if step == int(order.get("at", -1)):
+            exec(order["do"])
+        time.sleep(float(order.get("seconds", 0.01)))
+        model(batch).sum().backward()
+        optimizer.step()
+finally:
+    open("cleaned", "w").close()
+    if "port" in order:
+        os.remove(order["port"])
+"""
+BRIEF = {"steps": 5, "warmup_steps": 2, "quiet": True}
+
+
+@pytest.fixture(autouse=True)
+def _script(monkeypatch):
+    Path("train.py").write_text(TRAIN)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+
+
+def survivors():
+    return [line for line in Path("pids").read_text().splitlines() if is_alive(int(line.split()[-1]))]
+
+
+def test_a_script_in_another_environment_behind_a_shell_script(capfd, monkeypatch):
+    """That Python has torch, but nothing else that we need. The user has a sitecustomize, and resets PYTHONPATH."""
+    venv.create("other")
+    site = next(Path("other").glob("lib/*/site-packages"))
+    ours = ("ignite", "msgspec", "psutil", "torchvision", "numpy", "__editable__", "triton")
+    for entry in Path(torch.__file__).parents[1].iterdir():
+        if not entry.name.startswith(ours):
+            (site / entry.name).symlink_to(entry)
+    Path("mine").mkdir()
+    Path("mine/sitecustomize.py").write_text("open('customized', 'w').close()")
+    Path("job.sh").write_text(
+        "export PYTHONPATH=mine\nsetsid sleep 600 &\necho $! > pids\npython train.py $@\ntouch next\n"
+    )
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path("other/bin").resolve()), os.environ["PATH"]]))
+    monkeypatch.setenv("WANDB_API_KEY", "0123456789abcdef")
+    command = "HF_TOKEN=hunter2 sh job.sh --run 0123456789abcdef"
+    assert main(["watch", command, "--steps=5", "--tags", "node=a", "--output=result.json"]) == 0
+
+    shown, found = capfd.readouterr(), load("result.json")
+    assert (found.status, len(found.step_seconds), found.epochs[0]["samples"], found.tags) == (
+        *("completed", 5, 40),
+        {"node": "a"},
+    )
+    assert min(found.step_seconds) >= 0.01
+    assert found.summary["peak_memory_bytes"] > 0
+    assert "numpy" not in found.environment["versions"]
+    assert found.config["command"] == "HF_TOKEN=*** sh job.sh --run ***"
+    assert "samples/s" in shown.out
+    for text in ("at step", "hunter2", "0123456789abcdef"):
+        assert text not in shown.out + shown.err + Path("result.json").read_text()
+    assert Path("steps").read_text().split()[-1] == "14"
+    assert [Path(name).exists() for name in ("customized", "cleaned", "next")] == [True, True, False]
+    assert survivors() == []
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "message"),
+    [
+        (
+            "echo first; echo last >&2; exit 3",
+            1,
+            "exit code 3 before any optimizer step.\nThe end of its output:\n  first",
+        ),
+        ("kill -SEGV $$", 1, "was ended by SIGSEGV"),
+        ("echo CUDA out of memory; exit 1", 1, "It ran out of memory"),
+        ("true", 1, "ended before any optimizer step. It must step a torch.optim.Optimizer"),
+        ("no-such-program train.py", 2, "command not found"),
+        (
+            "echo $$ > pids; printf '1%%\\r2%%'; trap '' TERM; sleep 600",
+            1,
+            "raise --timeout.\nThe end of its output:\n  2%",
+        ),
+    ],
+)
+def test_a_command_that_does_not_train_gets_its_cause(command, code, message, capsys):
+    assert main(["watch", command, "--timeout=1", "--output=result.json"]) == code
+    assert message in capsys.readouterr().err
+    assert "output" not in load("result.json").error
+    assert not Path("pids").exists() or survivors() == []
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ("1/0", r"exit code 1 after 4 optimizer steps(.|\n)*ZeroDivisionError"),
+        pytest.param("exit()", "after 4 optimizer steps, too few for 2 of warm-up and 5", marks=pytest.mark.slow),
+    ],
+)
+def test_the_steps_before_an_early_end_are_kept(action, message):
+    with pytest.raises(RunError, match=message) as raised:
+        watch(f"PYTHONPATH=. {sys.executable} train.py at=4 'do={action}'", output="result.json", **BRIEF)
+    assert (load("result.json").status, len(raised.value.result.step_seconds)) == ("failed", 2)
+
+
+@pytest.mark.slow
+def test_a_python_that_keeps_the_probe_out_is_not_left_to_train():
+    with pytest.raises(ConfigError, match="cannot reach"):
+        watch("python -E train.py", **BRIEF)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_us(number):
+    command = "trap '' INT TERM HUP; (setsid sleep 600 & echo $! >> pids); echo $$ >> pids; touch ready; sleep 600"
+    line = [sys.executable, "-m", "ignite_bench", "watch", command]
+    process = subprocess.Popen(line, start_new_session=True, env=os.environ | {"TMPDIR": str(Path.cwd())})
+    assert wait_until(Path("ready").exists, 60)
+    os.killpg(process.pid, number)
+    assert process.wait(60) == (-number if number == signal.SIGKILL else 130)
+    assert wait_until(lambda: not survivors() and not list(Path().glob("ignite_bench-*")), 30)
+
+
+@pytest.mark.slow
+def test_under_torchrun_the_ranks_are_merged():
+    line = (
+        f"torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 {ROOT}/benchmarks/training_scripts.py plain"
+    )
+    found = watch(f"PERIOD=0.005 {line}", steps=50, warmup_steps=2, quiet=True)
+    assert (found.world_size, found.epochs[0]["samples"], found.config["global_batch_size"]) == (2, 49 * 16, 16)
+    assert [each["step"] for each in found.script["set_apart"]] == [47]
+
+
+@pytest.mark.slow
+def test_a_race_takes_turns_and_its_gate_has_the_first_command_as_its_baseline(capsys):
+    commands = ["python train.py seconds=0.02", "python train.py seconds=0.1"]
+    assert main(["watch", *commands, "--steps=12", "--warmup_steps=2", "--repeats=2", "--output=race"]) == 0
+    assert "python train.py seconds=0.1 runs at 0." in capsys.readouterr().out
+    sides = [line.split()[0] for line in Path("steps").read_text().splitlines()][:28]
+    assert sum(one != other for one, other in pairwise(sides)) > 2
+    rows = compare("race").to_dicts()
+    assert [(row["setting"], row["runs"], row["took_turns"]) for row in rows] == [(each, 2, True) for each in commands]
+    assert main(["compare", "race", "--fail_if_slower=5"]) in (3, 4)
+    assert main(["report", "race", "--output=race.html"]) == 0
+    assert "seconds=0.02" in str(compare("race", by="host"))
+    assert survivors() == []
+    assert main(["watch", *commands, "--output=race"]) == 2
+    assert "runs are old" in compare("race").check(5).reasons[0]
+
+
+@pytest.mark.slow
+def test_commands_that_cannot_be_alive_together_run_one_after_the_other():
+    race = watch("python train.py port=taken", "python train.py port=taken", repeats=1, **BRIEF)
+    assert [(run.status, run.turns) for run in race.results] == [("completed", None)] * 2
+    assert any("failed while another was alive" in warning for warning in race.warnings)
+
+
+def race_of(*sides):
+    runs = []
+    for position, speeds in enumerate(sides):
+        for repeat, speed in enumerate(speeds):
+            place = {"id": "a", "position": position, "repeat": repeat, "repeats": 3, "setting": {"command": "same"}}
+            runs.append(result(speed, own_engine=True, command="same", fields={"sweep": place}))
+    return folder_of("race", runs)
+
+
+@pytest.mark.parametrize(
+    ("others", "code"), [([(100, 101, 102)], 0), ([(90, 90.1, 90.2)], 3), ([(100, 101, 102), (80, 81, 82)], 3)]
+)
+def test_a_gate_holds_each_later_command_against_the_first(others, code):
+    assert compare(race_of((100, 100.5, 101), *others)).check(5).exit_code == code
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "each command as one text"),
+        (["python", "train.py"], "Put each in quotes"),
+        (["python train.py", "--lr", "3"], "within the command's quotes"),
+        (["python train.py", "--epochz", "3"], "within its command's quotes"),
+        (["python train.py", "--within", "2"], "only one command"),
+        (["python train.py", "--output", "train.py"], "already exists"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_runs(words, message, capsys):
+    assert main(["watch", *words]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("pids").exists()
+
+
+def test_the_scripts_output_is_shown_if_asked_for(capsys):
+    with pytest.raises(ignite_bench.RunError):
+        watch("echo $((6 * 7))", show_output=True)
+    assert "42" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "AWS_SECRET_ACCESS_KEY=hunter2 python t.py",
+        "python t.py --hub-token hunter2 --lr 1",
+        "python t.py --apiKey='a hunter2' --lr 1",
+        'python t.py --db_password "a \\" hunter2"',
+        "python t.py logger.api_key=hunter2",
+        "python t.py --data s3://me:hunter2@bucket/x",
+        "python t.py --data 'https://host/x?a=1&sig=hunter2'",
+        "wandb login --relogin hunter2 && python t.py",
+        "curl -H 'Authorization: Bearer hunter2hunter2' x",
+        f"python t.py --config '{json.dumps({'token': 'hunter2'})}'",
+        "python t.py hf_hunter2" + "x" * 30,
+    ],
+)
+def test_a_secret_is_hidden(text):
+    assert "hunter2" not in without_secrets(text)
+    assert "***" in without_secrets(text)
+
+
+def test_what_only_sounds_like_a_secret_stays():
+    text = "python t.py --max_tokens 512 --tokenizer gpt2 --keypoints=17 --use_auth_token --monkey 1 a@b https://c/d"
+    assert without_secrets(text) == text

@@ -1,0 +1,415 @@
+"""What `watch` makes of a script's steps. The scripts run in this process, on a clock that only they advance."""
+
+import itertools
+import json
+import os
+import queue
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+import torch
+from queueing_device import QueueingDevice
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import ignite_bench
+from ignite_bench.handlers import clock
+from ignite_bench.options.watching import WatchOptions
+from ignite_bench.results.builder import ResultBuilder
+from ignite_bench.results.recorder import StepRecorder
+from ignite_bench.runner.watching.account import waits_for_workers, write_account
+from ignite_bench.runner.watching.hooks import Hooks, Orders
+from ignite_bench.runner.watching.inspection import describe_rank
+from ignite_bench.runner.watching.messages import END
+from ignite_bench.runner.watching.probe import Probe
+from ignite_bench.runner.watching.reading import ProcessLog
+
+NOW = [0.0]
+_folders = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def _own_clock(monkeypatch):
+    monkeypatch.setattr(clock, "perf_counter", lambda: NOW[0])
+
+
+def spend(seconds):
+    NOW[0] += seconds
+
+
+def log_of(script, steps=20, warmup_steps=3):
+    (folder := Path(f"folder{next(_folders)}")).mkdir()
+    (folder / END).touch()
+    with closing(Hooks(folder, Orders("", steps, warmup_steps))) as hooks, suppress(SystemExit):
+        hooks.watch_saving(torch)
+        script()
+    log = ProcessLog()
+    for line in (folder / f"{os.getpid()}.log").read_text().splitlines():
+        log.add(json.loads(line))
+    assert "error" not in log.facts
+    return log
+
+
+def result_of(*logs, **options):
+    recorder = StepRecorder(ResultBuilder(config={"own_engine": True, "command": "train"}, given_options=options))
+    write_account(recorder, logs, WatchOptions(commands=("train",), **options))
+    recorder.result.build("completed", full_epoch_samples=0).save(name := f"{next(_folders)}.json")
+    return ignite_bench.load(name)
+
+
+def watched(script, steps=20, warmup_steps=3, **options):
+    return result_of(log_of(script, steps, warmup_steps), **options)
+
+
+def rate(result):
+    return pytest.approx(result.summary["samples_per_second"]), result.unit
+
+
+def codes(result):
+    return [each["code"] for each in result.notices]
+
+
+class Learner:
+    def __init__(self, optimizer=torch.optim.SGD):
+        self.model = nn.Linear(2, 1)
+        self.optimizer = optimizer(self.model.parameters(), lr=0.0)
+
+    def backward(self, seconds=1):
+        spend(seconds)
+        self.model(torch.ones(2)).sum().backward()
+
+    def step(self, seconds=1):
+        self.backward(seconds)
+        self.optimizer.step()
+
+
+class Slow(Dataset):
+    def __init__(self, length, seconds=0.0):
+        self.length, self.seconds = length, seconds
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        spend(self.seconds)
+        return torch.full((2,), float(index))
+
+
+def loop(loader, body=lambda learner, batch: learner.step(), between=lambda learner: None):
+    def script():
+        learner = Learner()
+        for _ in range(30):
+            for batch in loader:
+                body(learner, batch)
+            between(learner)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("kind", "batches"),
+    [
+        *[("plain", 1), ("accumulation", 4), ("two_optimizers", 1), ("ignite", 1), ("accelerate", 2)],
+        pytest.param("lightning", 2, marks=pytest.mark.slow),
+        pytest.param("transformers", 4, marks=pytest.mark.slow),
+    ],
+)
+def test_each_kind_of_script_gives_its_true_rate(kind, batches, script, monkeypatch):
+    scripts = script("training_scripts")
+    monkeypatch.setattr(scripts, "wait_for_the_beat", lambda: spend(1))
+    result = watched(scripts.KINDS[kind], steps=60)
+    assert rate(result) == (8, "samples")
+    assert (result.config["batch_size"], result.config["accumulate"]) == (8, batches)
+    extra = [each["extra_seconds"] for each in result.script["set_apart"] if "evaluation" in each["extra_seconds"]]
+    assert len(extra) == 63 * batches // 48
+    assert extra[0].keys() >= {"evaluation", "checkpoint"}
+    assert extra[0]["evaluation"] == pytest.approx(3)
+    assert (result.config["precision"], result.config["compile"], codes(result)) == ("fp32", False, [])
+
+
+def test_other_work_is_told_apart_sized_and_shown():
+    class SlowToSave:
+        def __reduce__(self):
+            spend(7)
+            return int, ()
+
+    class SlowToStart(torch.utils.data.SequentialSampler):
+        def __iter__(self):
+            spend(5)
+            yield from super().__iter__()
+
+    def between(learner):
+        for _ in DataLoader(Slow(12), 4):  # with neither eval() nor no_grad
+            spend(10)
+        torch.save(SlowToSave(), "saved.pt")
+
+    data = Slow(40)
+    result = watched(loop(DataLoader(data, 4, sampler=SlowToStart(data)), between=between))
+    assert (rate(result), len(result.step_seconds)) == ((4, "samples"), 18)
+    extra = {"evaluation": 30, "checkpoint": 7, "epoch_start": 5}
+    assert result.script["set_apart"] == [
+        {"step": step, "seconds": 43, "samples": 4, "extra_seconds": pytest.approx(extra)} for step in (8, 18)
+    ]
+    text = " ".join(str(result).split())
+    assert "Evaluation 60.00 s more in 2 steps Checkpoints 14.00 s more in 2 steps Epoch starts 10.00 s" in text
+    assert f"With those {80 / 104:.2f} samples/s" in text
+    assert "A batch 4 from a Slow of 40 samples" in text
+
+
+@pytest.mark.parametrize(("seconds", "limit"), [(0.25, "input"), (0.01, "compute")])
+def test_the_wait_for_data_is_in_the_rate_and_names_the_limit(seconds, limit):
+    result = watched(loop(DataLoader(Slow(400, seconds), 4)))
+    assert rate(result) == (4 / (1 + 4 * seconds), "samples")
+    assert result.phases == pytest.approx({"data": 4 * seconds, "step": 1})
+    assert result.summary["limited_by"] == limit
+
+
+def ahead(loader, by):
+    waiting = []
+    for batch in loader:
+        waiting.append(batch)
+        if len(waiting) > by:
+            yield waiting.pop(0)
+    yield from waiting
+
+
+@pytest.mark.parametrize("by", [0, 1, 3])
+@pytest.mark.parametrize("steps", [15, 16, 17, 18])
+def test_a_prefetcher_and_a_look_at_the_data_do_not_shift_the_count(by, steps):
+    def script():
+        learner, loader = Learner(), DataLoader(Slow(73, 0.5), 4)
+        next(iter(loader))
+        for _ in range(3):
+            for batch in ahead(loader, by):
+                learner.step(len(batch) / 2)
+
+    result = watched(script, steps, warmup_steps=1)
+    # The short last batch may be loaded in a step that counts, and trained on in one that does not.
+    assert result.summary["samples_per_second"] == pytest.approx(1, rel=0.03 if by else 1e-9)
+    counted = result.epochs[0]["samples"] + sum(each["samples"] for each in result.script["set_apart"])
+    assert counted == min(4 * steps, 69)
+
+
+def test_what_comes_in_most_steps_stays_in_the_rate():
+    def body(learner, batch):
+        learner.model.eval()
+        learner.step(2)
+
+    result = watched(loop(DataLoader(Slow(4), 4), body))
+    assert (rate(result), len(result.step_seconds), codes(result)) == ((2, "samples"), 20, ["not_set_apart"] * 2)
+
+
+def test_several_loaders_count_together_and_in_turns():
+    def together():
+        learner = Learner()
+        for _ in zip(DataLoader(Slow(400), 4), DataLoader(Slow(800), 8), strict=True):
+            learner.step()
+
+    def in_turns():
+        learner = Learner()
+        for batches in itertools.cycle([iter(DataLoader(Slow(400), size)) for size in (4, 8)]):
+            learner.step(len(next(batches)) / 2)
+
+    assert (rate(watched(together)), rate(watched(in_turns))) == ((12, "samples"), (2, "samples"))
+
+
+def test_a_loader_within_a_dataset_is_not_counted():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for batch in DataLoader(Slow(400), 2):
+                yield from batch
+
+    assert rate(watched(loop(DataLoader(Stream(), 4)))) == (4, "samples")
+
+
+def test_batches_from_another_thread_are_counted_and_their_wait_is_not_claimed():
+    def script():
+        learner, wanted, batches = Learner(), queue.Queue(), queue.Queue()
+        loader = iter(DataLoader(Slow(400), 4))
+        threading.Thread(target=lambda: [batches.put(next(loader)) for _ in iter(wanted.get, 0)], daemon=True).start()
+        for _ in range(99):
+            wanted.put(1)
+            batches.get()
+            learner.step()
+
+    result = result_of(log := log_of(script))
+    assert (rate(result), result.phases, result.summary["limited_by"]) == ((4, "samples"), None, None)
+    assert waits_for_workers(log)
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        lambda: [torch.ones(4)] * 50,
+        lambda: itertools.cycle(DataLoader(Slow(40), 4)),
+        lambda: DataLoader(range(400), 4, collate_fn=lambda rows: object()),
+    ],
+    ids=["no loader", "cached after one pass", "a batch of another kind"],
+)
+def test_where_samples_cannot_be_counted_the_rate_is_in_steps(loader):
+    log = log_of(loop(loader(), lambda learner, batch: learner.step(2)))
+    assert (rate(result_of(log)), codes(result_of(log))) == ((0.5, "steps"), ["not_countable"])
+    given = result_of(log, unit="frames", units_per_step=64)
+    assert (rate(given), codes(given)) == ((32, "frames"), [])
+
+
+def test_tokens_are_counted_from_the_ids():
+    log = log_of(loop(DataLoader([{"mask": torch.ones(3), "input_ids": torch.arange(16)}] * 400, 4)))
+    assert (rate(result_of(log)), rate(result_of(log, unit="tokens"))) == ((4, "samples"), (64, "tokens"))
+    assert "64.0 tokens/s with padding" in str(result_of(log))
+    assert result_of(log_of(loop(DataLoader(Slow(400), 4))), unit="tokens").unit == "steps"
+
+
+class Outer(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters := list(parameters), {})
+        self.inner, self.calls = torch.optim.SGD(parameters, lr), 0
+
+    def step(self):
+        self.inner.step()
+        self.inner.step()
+
+
+class Derived(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def in_phases(learner, batch):
+    if batch[0, 0] % 28 == 0:
+        learner.optimizer = torch.optim.SGD(learner.model.parameters(), 0.0)
+    learner.step()
+
+
+def failing_at_times(learner, batch):
+    with suppress(ZeroDivisionError):
+        learner.optimizer.step(lambda: 1 / 0)
+    learner.step()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "body"),
+    [(Outer, None), (Derived, None), (torch.optim.SGD, in_phases), (torch.optim.SGD, failing_at_times)],
+)
+def test_an_optimizer_within_another_a_new_one_and_a_failed_call_make_no_other_step(optimizer, body):
+    def script():
+        Learner()  # torch wraps a class's step once it has an instance
+        learner = Learner(optimizer)
+        for batch in DataLoader(Slow(400), 4):
+            body(learner, batch) if body else learner.step()
+
+    assert watched(script).step_seconds == pytest.approx([1] * 20)
+
+
+def test_a_critic_that_steps_more_often_sets_the_step():
+    def script():
+        critic, generator = Learner(), Learner(torch.optim.Adam)
+        for number, _ in enumerate(DataLoader(Slow(400), 4)):
+            critic.step()
+            if number % 5 == 0:
+                generator.step(5)
+
+    result = watched(script)
+    assert rate(result) == (2, "samples")
+    assert {each["name"]: each["per_step"] for each in result.script["optimizers"]} == {"SGD": 1, "Adam": 0.2}
+
+
+def test_ranks_give_the_slowest_time_and_the_sum_without_the_steps_in_which_any_evaluated():
+    def evaluating(learner, batch):
+        if batch[0, 0] == 40:
+            learner.model.eval()
+        learner.step(100 if batch[0, 0] == 40 else 1)
+
+    logs = log_of(loop(DataLoader(Slow(400), 4), evaluating)), log_of(loop(DataLoader(Slow(600, 1 / 6), 6)))
+    result = result_of(*logs)
+    assert (rate(result), len(result.step_seconds), result.world_size, codes(result)) == ((5, "samples"), 19, 2, [])
+    assert rate(result_of(*logs, units_per_step=6)) == (3, "samples")
+    logs[1].facts["rank"]["ranks"] = 4
+    assert codes(result_of(logs[1], logs[1])) == ["some_ranks_watched", "ranks_share_batches"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "autocast", "is_compiled", "precision"),
+    [
+        (torch.float32, torch.bfloat16, False, "amp-bf16"),
+        (torch.bfloat16, None, False, "bf16"),
+        (torch.float64, None, False, "fp64"),
+        pytest.param(torch.float32, torch.bfloat16, True, "amp-bf16", marks=pytest.mark.slow),
+        pytest.param(torch.float32, None, True, "fp32", marks=pytest.mark.slow),
+    ],
+)
+def test_precision_and_compilation_are_as_seen(weights, autocast, is_compiled, precision):
+    def script():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)).to(weights)
+        optimizer = torch.optim.SGD(model.parameters())
+
+        def step(batch):
+            with torch.autocast("cpu", autocast, enabled=bool(autocast)):
+                loss = model.train()(batch.to(weights)).sum()
+            loss.backward()
+            optimizer.step()
+
+        step = torch.compile(step, backend="aot_eager") if is_compiled else step
+        for batch in DataLoader(Slow(400, 1), 4):
+            step(batch)
+
+    result = watched(script)
+    assert (result.config["precision"], result.config["compile"], codes(result)) == (precision, is_compiled, [])
+    assert len(result.step_seconds) == 20
+
+
+def test_without_a_backward_pass_no_precision_is_claimed():
+    result = watched(loop(DataLoader(Slow(400, 1), 4), lambda learner, batch: learner.optimizer.step()))
+    assert (result.config["precision"], result.config["compile"]) == (None, None)
+
+
+def test_the_script_learns_what_it_would_and_torch_is_left_as_it_was():
+    def script():
+        torch.manual_seed(0)
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        for batch in DataLoader(Slow(40, 1), 4, shuffle=True):
+            model(batch).square().mean().backward()
+            optimizer.step()
+        weights.append(model.weight.detach())
+
+    weights, backward = [], torch.autograd.backward
+    script()
+    log_of(script)
+    assert torch.equal(*weights)
+    assert torch.autograd.backward is backward
+
+
+def test_warm_up_outlasts_the_workers_queue():
+    script = loop(DataLoader(Slow(400), 4, num_workers=1, prefetch_factor=8))
+    assert watched(script, warmup_steps=None).config["warmup_steps"] == 16
+    assert codes(result_of(log := log_of(script))) == ["queue_outlasts_warm_up"]
+    assert waits_for_workers(log)
+
+
+def test_a_device_that_lags_is_timed_by_its_marks_and_never_waited_for_in_the_measured_steps(monkeypatch):
+    device = QueueingDevice()
+    monkeypatch.setattr(clock, "clock_for", lambda _: device)
+    monkeypatch.setattr(clock, "perf_counter", lambda: device.host_time)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    begin = Probe._begin
+
+    def begin_as_on_a_gpu(probe, *arguments):
+        begin(probe, *arguments)
+        probe._is_on_gpu = True
+        probe.send({"rank": describe_rank(probe._device) | {"device": "cuda:0"}})
+
+    monkeypatch.setattr(Probe, "_begin", begin_as_on_a_gpu)
+
+    def body(learner, batch):
+        device.launch(3)
+        device.sleep(1)
+        learner.step()
+
+    result = watched(loop(DataLoader(Slow(400), 4), body))
+    assert (result.step_seconds, result.summary["limited_by"]) == ([3] * 20, "device")
+    assert device.waits == 3  # after the first step, the warm-up and the last step
+    result = watched(loop(DataLoader(Slow(400), 4), lambda learner, batch: (device.sleep(1), learner.step())))
+    assert result.summary["limited_by"] == "host"
