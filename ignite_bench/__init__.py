@@ -1,6 +1,6 @@
 """Benchmarks the training of image classifiers, or of any workload. Importing it does not import torch."""
 
-from ignite_bench.api import attach, compare, optimize, predict, record, report, run, sweep, tune, watch
+from ignite_bench.api import attach, compare, fit, optimize, predict, record, report, run, sweep, tune, watch
 from ignite_bench.common.errors import (
     BenchError,
     CheckpointError,
@@ -13,6 +13,7 @@ from ignite_bench.common.errors import (
 )
 from ignite_bench.common.version import VERSION
 from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.experiments.fitting.answer import Fit
 from ignite_bench.experiments.tuning.answer import Tuning
 from ignite_bench.options.config import RunConfig
 from ignite_bench.results.result import RunResult, load
@@ -28,6 +29,7 @@ __all__ = [
     "DataError",
     "DataSource",
     "DeviceError",
+    "Fit",
     "OutOfMemory",
     "ResultFileError",
     "RunConfig",
@@ -39,6 +41,7 @@ __all__ = [
     "Workload",
     "attach",
     "compare",
+    "fit",
     "load",
     "optimize",
     "predict",

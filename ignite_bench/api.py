@@ -15,6 +15,8 @@ from ignite_bench.comparison.grouping.tags import by_tag
 from ignite_bench.comparison.page import Page
 from ignite_bench.comparison.prediction import predict_scaling
 from ignite_bench.comparison.sources import Source, all_results, gather
+from ignite_bench.experiments.fitting.answer import Fit
+from ignite_bench.experiments.fitting.plan import FitPlan
 from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.experiments.tuning.answer import Tuning, tuned_comparison
 from ignite_bench.experiments.tuning.budget import Budget
@@ -74,6 +76,17 @@ def tune(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> 
         from ignite_bench.experiments.tuning.running import run_tuning
 
         return run_tuning(plan, budget)
+
+
+def fit(dataset_path: str | os.PathLike[str] | None = None, **options: Any) -> Fit:
+    """Estimate the memory that one rank of a run would need, without running it, and hold it against `memory_gb`.
+
+    The other options are a run's. Nothing is allocated for the model, so it may be far larger than this machine.
+    """
+    plan = FitPlan.from_options({"dataset_path": dataset_path, **options})
+    from ignite_bench.experiments.fitting.running import estimate_memory
+
+    return estimate_memory(plan.config, plan.memory_gb)
 
 
 def watch(*commands: str | Sequence[str], **options: Any) -> Any:

@@ -17,7 +17,7 @@ from support import ROOT, write_cifar
 from torchvision import datasets
 
 import ignite_bench
-from ignite_bench.training import arithmetic
+from ignite_bench.machine import peak_rates
 from ignite_bench.workloads.vision.datasets import opening
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -58,7 +58,7 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _small_matrices(monkeypatch):
     """Every run on a CPU measures its matrix rate."""
-    monkeypatch.setitem(arithmetic.MATRIX_SIDES, "cpu", (64, 64))
+    monkeypatch.setitem(peak_rates.MATRIX_SIDES, "cpu", (64, 64))
 
 
 @pytest.fixture(autouse=True, scope="session")

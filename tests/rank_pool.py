@@ -11,7 +11,7 @@ from datetime import timedelta
 import ignite.distributed as idist
 import pytest
 
-from ignite_bench.training import arithmetic
+from ignite_bench.machine import peak_rates
 from ignite_bench.workloads.worker_pool import main_module_hidden
 
 
@@ -49,7 +49,7 @@ def _serve(rank, world_size, folder, connection):
     os.environ.pop("SLURM_JOB_ID", None)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
-    arithmetic.MATRIX_SIDES["cpu"] = (64, 64)  # as in conftest.py
+    peak_rates.MATRIX_SIDES["cpu"] = (64, 64)  # as in conftest.py
     idist.initialize("gloo", init_method=(folder / "store").as_uri(), timeout=timedelta(seconds=90))
     while True:
         gc.collect()

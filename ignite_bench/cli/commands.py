@@ -4,10 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ignite_bench.cli.requests import Bench, Compare, Examination, Predict, Report, Request, Run, RunSweep, Tune, Watch
+from ignite_bench.cli.requests import (
+    Bench,
+    Compare,
+    Estimate,
+    Examination,
+    Predict,
+    Report,
+    Request,
+    Run,
+    RunSweep,
+    Tune,
+    Watch,
+)
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.comparison.gate import ALLOW_CHANGES, GATES
 from ignite_bench.comparison.prediction import PREDICT_OPTIONS
+from ignite_bench.experiments.fitting import plan as fitting
 from ignite_bench.experiments.sweeps import plan
 from ignite_bench.experiments.tuning import plan as tuning
 from ignite_bench.options import watching
@@ -92,6 +105,16 @@ class TuneCommand(Command):
         return Tune(tuning.TuningPlan.from_options(options))
 
 
+class FitCommand(Command):
+    @property
+    def run_options(self) -> tuple[str, ...]:
+        return fitting.RUN_OPTIONS
+
+    def request(self, **options: str) -> Request:
+        as_json = parse_option("json", _JSON["json"], options.pop("json", "false"))
+        return Estimate(fitting.FitPlan.from_options(options), as_json)
+
+
 class WatchCommand(Command):
     @property
     def run_options(self) -> tuple[str, ...]:
@@ -173,6 +196,11 @@ COMMANDS = {
         "which settings are the fastest for this workload on this machine?",
         ("dataset_path",),
         own_options=tuning.OWN_OPTIONS | _FOLDER,
+    ),
+    "fit": FitCommand(
+        "would this run fit in memory, and if not, what would?",
+        ("dataset_path",),
+        own_options={"memory_gb": fitting.MEMORY_GB} | _JSON,
     ),
     "compare": CompareCommand(
         "stored results side by side: a verdict, a CI gate, a fleet or a history",

@@ -74,6 +74,15 @@ GUIDES = {
             "On GPUs, losing under half a point": "/data/cifar10 --max_accuracy_drop 0.5 --backend nccl",
         },
     ),
+    "fit": Guide(
+        "Estimates the memory that one rank of a run would need, from a step on tensors that have no values. It needs "
+        "no GPU, and the model may be far larger than this machine.",
+        {
+            "The largest batch on a GPU of 24 GiB": "--model resnet50 --image_size 224 --device cuda --memory_gb 24",
+            "A language model, sharded over 8 ranks": "--recipe language-model --model llama-8b --shard "
+            "--nproc_per_node 8 --memory_gb 80",
+        },
+    ),
     "compare": Guide(
         "Puts result files or folders side by side, with the first as the baseline. Runs of one setting are repeats.",
         {

@@ -6,6 +6,7 @@ Only those that train or measure import torch, and only when they are executed.
 import gc
 import json
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from ignite_bench.common.text import printable, show, show_answer, wrapped
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.gate import Check
 from ignite_bench.comparison.page import Page
+from ignite_bench.experiments.fitting.plan import FitPlan
 from ignite_bench.experiments.sweeps.folder import default_folder
 from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.experiments.tuning import folder as tuning_folder
@@ -122,6 +124,25 @@ class Tune:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    plan: FitPlan
+    json: bool
+
+    @property
+    def debug(self) -> bool:
+        return self.plan.config.debug
+
+    def execute(self) -> int:
+        import_libraries()
+        from ignite_bench.experiments.fitting.running import estimate_memory
+
+        with redirect_stdout(sys.stderr):  # a factory may print
+            answer = estimate_memory(self.plan.config, self.plan.memory_gb)
+        text = json.dumps(answer.to_dict(), indent=1) if self.json else str(answer)
+        return 0 if show_answer(text) else RunError.exit_code
+
+
+@dataclass(frozen=True)
 class Watch:
     options: WatchOptions
 
@@ -184,6 +205,7 @@ class Report:
 def _answer(shown: Comparison | Page, as_json: bool, check: Check | None = None) -> int:
     if as_json:
         content: Record = {name: getattr(shown, name, None) for name in ("verdict", "winner", "warnings")}
+        content["explanations"] = list(map(asdict, getattr(shown, "explanations", ())))
         text = json.dumps(content | {"rows": shown.to_dicts(), "check": check and asdict(check)}, indent=1)
     else:
         reasons = ["", *(wrapped(printable(reason)) for reason in check.reasons)] if check else []

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 OUT_OF_MEMORY = re.compile("out of memory|can(no|')t allocate memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE)
 LOWER_THE_BATCH = "Lower --batch_size."
+ASK_FIT = "`fit`, with the same options, says what would fit."
 TOO_MANY_FILES = "Too many open files"
 MORE_FILES = "Raise the limit on open files, as with `ulimit -n 4096`."
 # By a pattern in a library's message. They come before OUT_OF_MEMORY, which NCCL's first would match.
@@ -80,7 +81,7 @@ class RunError(BenchError):
         remedy = remedy_for(cause)
         if not remedy and (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(cause)):
             where = "GPU" if re.search("CUDA|CUBLAS|CUDNN|HIP", cause) else "host"
-            return OutOfMemory(f"The run ran out of memory on the {where}. {memory_remedy}")
+            return OutOfMemory(f"The run ran out of memory on the {where}. {memory_remedy} {ASK_FIT}")
         return cls(f"The run failed with {_essentials(cause)}\n{remedy or '--debug shows where.'}")
 
 

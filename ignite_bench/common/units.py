@@ -40,6 +40,10 @@ def memory(size_bytes: float) -> str:
     return f"{size_bytes / 2**20:,.{0 if size_bytes >= 10 * 2**20 else 2}f} MiB"
 
 
+def large_memory(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:,.1f} GiB" if size_bytes >= 10 * 2**30 else memory(size_bytes)
+
+
 def whole(units: Any) -> int:
     """What the user's function has counted in a batch."""
     if (number := int(units)) != units or number < 0:

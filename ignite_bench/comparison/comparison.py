@@ -7,6 +7,7 @@ from ignite_bench.common import units
 from ignite_bench.common.errors import ConfigError
 from ignite_bench.common.text import printable, wrapped
 from ignite_bench.comparison import tables
+from ignite_bench.comparison.explanation import Explanation, explain
 from ignite_bench.comparison.fairness import find_warnings
 from ignite_bench.comparison.gate import GATES, Check, check_gates
 from ignite_bench.comparison.rows import make_rows
@@ -39,6 +40,12 @@ class Comparison(Displayable):
         scaling = {row.side: row.scaling for row in self.rows if row.scaling}
         found = find_warnings([row.side for row in self.rows], scaling)
         return [printable(" ".join(warning.splitlines())) for warning in found]
+
+    @cached_property
+    def explanations(self) -> list[Explanation]:
+        """One for each row that has profiles, if the baseline has too."""
+        baseline = next(row for row in self.rows if row.is_baseline)
+        return [found for row in self.rows if row is not baseline and (found := explain(row, baseline))]
 
     @property
     def winner(self) -> str | None:
@@ -106,6 +113,7 @@ class Comparison(Displayable):
             *map(tables.aligned, self.differences()),
             "\n".join(wrapped(f"Warning: {warning}") for warning in self.warnings),
             wrapped(self.verdict),
+            *("\n".join(map(wrapped, each.sentences())) for each in self.explanations),
         ]
         return "\n\n".join(block for block in blocks if block)
 

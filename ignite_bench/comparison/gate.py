@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ignite_bench.common import units
 from ignite_bench.common.errors import ConfigError, did_you_mean
+from ignite_bench.comparison.explanation import explain
 from ignite_bench.comparison.fairness import WORKLOAD, other_work
 from ignite_bench.comparison.intervals import Ratio
 from ignite_bench.comparison.rows import Row, accuracy_change, differing, memory_ratio
@@ -227,7 +228,10 @@ def _speed(base: Row, new: Row, percent: float) -> Finding:
         return unreal
     found = speed_ratio(new.side, base.side)
     stated = f"{new.label} runs at {found.estimate.format('.1%')} of the speed of {base.label}{caveats(new, base)}"
-    return _judged(found, 1 - percent / 100, stated, f"over {percent:g}% slower", is_worse_above=False)
+    finding = _judged(found, 1 - percent / 100, stated, f"over {percent:g}% slower", is_worse_above=False)
+    if finding.code == REGRESSED and (explanation := explain(new, base)):
+        return finding._replace(text=" ".join([finding.text, *explanation.sentences()]))
+    return finding
 
 
 def _memory(base: Row, new: Row, percent: float) -> Finding:

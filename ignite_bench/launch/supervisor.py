@@ -20,7 +20,7 @@ import cloudpickle
 import psutil
 import torch
 
-from ignite_bench.common.errors import MORE_FILES, ConfigError, DeviceError, RunError, smaller_batch
+from ignite_bench.common.errors import ASK_FIT, MORE_FILES, ConfigError, DeviceError, RunError, smaller_batch
 from ignite_bench.handlers.memory import memory_kills
 from ignite_bench.launch.failures import Failure, blame
 from ignite_bench.launch.interpreters import Interpreter
@@ -113,7 +113,7 @@ class RankProcess:
 
     def _memory_remedy(self) -> str:
         configs = [change.fields["config"] for change in self._mailbox.changes() if "config" in change.fields]
-        return smaller_batch(configs[0]["batch_size"] if configs else None, self._given_total)
+        return f"{smaller_batch(configs[0]['batch_size'] if configs else None, self._given_total)} {ASK_FIT}"
 
     def _kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):

@@ -48,6 +48,15 @@ def release_retained_heap() -> None:
     _ask_for_huge_pages(libc)
 
 
+def grow_retained_heap(size: int) -> None:
+    """Takes the page faults for that many bytes now."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    if size > 0 and (start := libc.malloc(ctypes.c_size_t(size))):
+        ctypes.memset(start, 1, size)
+        libc.free(ctypes.c_void_p(start))
+
+
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
     """Marks the addresses into which the heap will grow. They take no memory until they are used."""
     if not hasattr(mmap, "MADV_HUGEPAGE") or not _addresses_are_free():

@@ -1,11 +1,25 @@
-"""Published peak rates for dense matrix products, by the exact name that PyTorch gives a GPU.
+"""Peak rates for dense matrix products: published ones by the exact name that PyTorch gives a GPU, or measured.
 
-They are from stas00/ml-engineering at 744d01e1 and Lightning's throughput table, not from the vendors' own sheets.
+The first are from stas00/ml-engineering at 744d01e1 and Lightning's throughput table, not from the vendors' own sheets.
 A card that is missing gets a measured rate. That is so on purpose for a MIG slice, for the MI250X, of which PyTorch
 sees each half as a device, and for GeForce cards, on whose half-precision rate the two sources disagree.
 """
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from ignite_bench.handlers.clock import clock_for
+from ignite_bench.machine.devices import device_name
+
+MATRIX_SIDES = {"cpu": (256, 2048), "cuda": (2048, 8192)}
+LONG_PRODUCT_SECONDS = 0.005
+REPEATS = 8
+TORCH_TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+TORCH_TYPES |= {"fp64": torch.float64}
 
 
 class Card(NamedTuple):
@@ -40,3 +54,37 @@ def published_peak(device_name: str, number_type: str) -> tuple[float, str] | No
     card = CARDS.get(device_name)
     teraflops = getattr(card, number_type, None)
     return (teraflops * 1e12, card.name) if card and teraflops else None
+
+
+def peak_rate(number_type: str, device: torch.device) -> tuple[float, str | None]:
+    """FLOP/s, and the card's name if that is published."""
+    return published_peak(device_name(device), number_type) or (matrix_rate(number_type, device), None)
+
+
+def matrix_rate(products: str, device: torch.device) -> float:
+    """The best FLOP/s seen. The side grows only while products are quick, as some types have no hardware."""
+    side, largest = MATRIX_SIDES[device.type]
+    rates, generator = [], torch.Generator(device)
+    while True:
+        left, right = torch.randn(2, side, side, device=device, dtype=TORCH_TYPES[products], generator=generator)
+        seconds = best_seconds(lambda left=left, right=right: torch.mm(left, right), device)  # type: ignore[misc]
+        if device.type == "cpu":
+            # The same product as a 1x1 convolution. On AMD's CPUs, oneDNN does it up to twice as fast as MKL's mm.
+            pixels, kernels = left.view(16, -1, 1, side).permute(0, 3, 1, 2), right[:, :, None, None]
+            convolve = lambda pixels=pixels, kernels=kernels: functional.conv2d(pixels, kernels)  # noqa: E731
+            seconds = min(seconds, best_seconds(convolve, device))
+        rates.append(2 * side**3 / seconds)
+        if side >= largest or seconds > LONG_PRODUCT_SECONDS:
+            return max(rates)
+        side *= 2
+
+
+def best_seconds(action: Callable[[], object], device: torch.device) -> float:
+    clock = clock_for(device)
+    clock.synchronize()
+    marks = [clock.mark()]
+    for _ in range(REPEATS):
+        action()
+        marks.append(clock.mark())
+    clock.synchronize()
+    return min(clock.seconds_between(*pair) for pair in pairwise(marks))

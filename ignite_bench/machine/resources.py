@@ -19,6 +19,7 @@ class RankShare(NamedTuple):
     cores: int  # logical ones
     ranks: int = 1
     ranks_on_this_host: int = 1
+    memory_bytes: float | None = None  # in place of the device's own
 
 
 def share_of_this_rank(device: torch.device) -> RankShare:

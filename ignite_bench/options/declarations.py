@@ -35,6 +35,7 @@ DEFAULT_REPEATS, DEFAULT_BUDGET = 3, 600  # of a sweep or a race
 WARMUP_STEPS = {"cuda": 10, "cpu": 2}
 # Long enough that refilling the caches counts for little. A GPU must also refill its queue and raise its clock.
 TURN_SECONDS = {"cpu": 0.2, "cuda": 1.0}
+PROFILED_STEPS = 7
 DATASET_KINDS = ("cifar10", "cifar100", "folders", "parquet", "webdataset", "arrays", "synthetic")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -211,6 +212,8 @@ class OutputOptions(Generic[Open]):
     """Time the phases of a step, at a small cost in throughput."""
     diagnose: bool = option(Switch(), T.OUTPUT | T.ON_FOR_ALL_RANKS | T.COMMON, default=False)
     """After the run, find what limits its speed."""
+    profile: bool = option(Switch(), T.OUTPUT | T.ON_FOR_ALL_RANKS | T.COMMON, default=False)
+    """After the run, take extra steps that show time by module and by operator, and memory at its peak."""
     trace: str | None = option(Text("PATH"), T.DESTINATION | T.ON_FOR_ALL_RANKS)
     """After the run, write a torch.profiler trace of extra steps."""
     tensorboard: str | None = option(Text("PATH"), T.DESTINATION | T.FOLDER_PER_RUN)

@@ -14,7 +14,7 @@ from ignite_bench.options.option import Option, find_option, parse_option
 
 DEFAULT_STEPS = 100
 LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "bash", "sh", "deepspeed", "uv")
-OF_A_RUN = ("overwrite", "tags", "price", "quiet", "debug")
+OF_A_RUN = ("profile", "overwrite", "tags", "price", "quiet", "debug")
 # A sweep has them too.
 UNTIL = {
     "within": Option(
@@ -57,6 +57,7 @@ class WatchOptions:
     turns: bool = True
     timeout: float = DEFAULT_TIMEOUT
     show_output: bool = False
+    profile: bool = False
     output: str | None = None
     overwrite: bool = False
     tags: str | None = None

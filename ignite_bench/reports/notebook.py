@@ -1,6 +1,7 @@
 """How a result or a comparison shows itself in Jupyter."""
 
 import io
+from importlib.util import find_spec
 from typing import Any
 
 from ignite_bench.common.errors import import_extra
@@ -10,7 +11,7 @@ from ignite_bench.comparison.sources import gather
 from ignite_bench.comparison.tables import figures_table
 from ignite_bench.reports import html
 from ignite_bench.reports.charts import one_figure, page_figure
-from ignite_bench.reports.outline import Part, blocks, diagnoses
+from ignite_bench.reports.outline import Part, blocks, diagnoses, profiles
 from ignite_bench.reports.summary import format_summary
 from ignite_bench.results.result import RunResult
 
@@ -23,6 +24,7 @@ def to_html(shown: RunResult | Comparison | Page) -> str:
         parts = [part for part in blocks(answer) if part.kind != "charts"]
     else:
         parts = [Part("figures", figures_table(answer.rows)), *diagnoses(answer.rows)]
+        parts += profiles(answer, are_drawn=find_spec("matplotlib") is not None)
     parts += [Part("text", answer.verdict), Part("bullets", [f"Warning: {warning}" for warning in answer.warnings])]
     content = html.element("b", answer.title()) + "".join(map(html.render, parts))
     # These classes keep Jupyter from reading dollars in names as formulas.

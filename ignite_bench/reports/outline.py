@@ -6,14 +6,16 @@ from typing import Any, Literal, NamedTuple
 
 from ignite_bench.common.text import few, printable
 from ignite_bench.comparison.comparison import Comparison
+from ignite_bench.comparison.explanation import KINDS, profiles_of
 from ignite_bench.comparison.page import Page
 from ignite_bench.comparison.rows import Row
 from ignite_bench.comparison.sides import pairs, repeat_command
 from ignite_bench.comparison.tables import figures_table, shared_table
-from ignite_bench.reports.charts import svg_chart, svg_charts
+from ignite_bench.reports.charts import MOST_ROWS, svg_chart, svg_charts
+from ignite_bench.reports.profile import activations_table, memory_table, profile_notes, svg_profile, time_table
 from ignite_bench.results.published import published_lines
 
-MOST_RATIOS = 20
+MOST_RATIOS, MOST_PROFILE_ROWS = 20, 12
 METHOD = (
     "Throughput is all images, or other units, over all measured time, data loading included; "
     "warm-up and evaluation are outside it. "
@@ -63,6 +65,22 @@ def diagnoses(rows: Sequence[Row]) -> Iterator[Part]:
             yield from _titled(f"{row.label}: {diagnosis['verdict']}", "bullets", diagnosis["findings"])
 
 
+def profiles(comparison: Comparison, are_drawn: bool = True) -> Iterator[Part]:
+    """From each row's first profiled run."""
+    for explanation in comparison.explanations:
+        yield Part("bullets", explanation.sentences())
+    for row in comparison.rows[:MOST_ROWS]:
+        for found in profiles_of(row.side)[:1]:
+            yield Part("subheading", printable(row.label))
+            if are_drawn:
+                yield Part("charts", partial(svg_profile, found))
+            tables = [time_table(found, kind, MOST_PROFILE_ROWS) for kind in KINDS]
+            if memory := found["memory"]:
+                tables += [memory_table(memory), activations_table(memory, MOST_PROFILE_ROWS)]
+            yield from (Part("figures", table) for table in tables if table.rows)
+            yield Part("bullets", profile_notes(found))
+
+
 def _details(comparison: Comparison) -> Iterator[Part]:
     rows = comparison.rows
     if comparison.tuning:
@@ -78,6 +96,7 @@ def _details(comparison: Comparison) -> Iterator[Part]:
     sections = {
         "Taking turns": list(_turns(rows)),
         "What limits it": list(diagnoses(rows)),
+        "Where the time and memory go": list(profiles(comparison)),
         "Published by others": [
             part
             for row in rows

@@ -71,6 +71,6 @@ def _optimizer_words(optimizer: SeenOptimizer) -> str:
 def _loader_words(loader: SeenLoader) -> str:
     size = f"{loader['batch_size']:,} " if loader["batch_size"] else ""
     length = f" of {loader['samples']:,} samples" if loader["samples"] else ""
-    shapes = ", ".join(" x ".join(map(str, shape)) for shape in loader["shapes"])
+    shapes = " and ".join(map(str, loader["shapes"]))
     source = f"{size}from a {loader['dataset']}{length}, with {units.count(loader['workers'], 'worker')}"
     return f"{source}; the first held {shapes}" if shapes else source

@@ -7,10 +7,12 @@ from typing import Any
 
 from ignite_bench.common import units
 from ignite_bench.common.text import few, printable, wrapped
+from ignite_bench.comparison.explanation import KINDS
+from ignite_bench.comparison.tables import aligned
 from ignite_bench.options.config import StoredOptions, options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.options.recipes import DEFAULT_RECIPE
-from ignite_bench.reports import script
+from ignite_bench.reports import profile, script
 from ignite_bench.results.labels import (
     MOST_CLASSES_NAMED,
     caveats_of,
@@ -25,7 +27,7 @@ from ignite_bench.results.limits import launch_remedy
 from ignite_bench.results.published import published_lines
 from ignite_bench.results.result import RunResult
 
-LABEL_WIDTH = 15
+LABEL_WIDTH, MOST_PROFILE_ROWS = 15, 6
 SHARES = ("accuracy", "top5")
 SHARDING = {"all": "FSDP over all ranks", "node": "FSDP within each node"}
 
@@ -52,6 +54,7 @@ def format_summary(result: RunResult) -> str:
     blocks = [
         *figures,
         _diagnosis(result),
+        *_profile(result),
         _published(result),
         table(_setting_rows(result)),
         "\n".join(wrapped(f"Warning: {text}") for text in result.warnings),
@@ -64,6 +67,19 @@ def _diagnosis(result: RunResult) -> str:
         return ""
     findings = (wrapped(finding, "  ") for finding in result.diagnosis["findings"])
     return "\n".join([f"Diagnosis: {result.diagnosis['verdict']}", *findings])
+
+
+def _profile(result: RunResult) -> list[str]:
+    if (found := result.profile) is None:
+        return []
+    tables = [profile.time_table(found, kind, MOST_PROFILE_ROWS) for kind in KINDS]
+    if memory := found["memory"]:
+        tables += [profile.memory_table(memory), profile.activations_table(memory, MOST_PROFILE_ROWS // 2)]
+    blocks = [textwrap.indent(aligned(each), "  ") for each in tables if each.rows]
+    time = "time" if result.options.device == "cpu" else "time on the GPU"
+    title = f"Profile: {time} in a step" + (", on the first rank" if result.world_size > 1 else "")
+    notes = "\n".join(wrapped(note, "  ") for note in profile.profile_notes(found))
+    return ["\n".join([title, *blocks[:1]]), *blocks[1:], notes]
 
 
 def _published(result: RunResult) -> str:

@@ -98,6 +98,8 @@ class ResultBuilder:
             result.status, step = "diverged", result.step_losses.index(None) + 1
             result.error = f"The loss was not finite at step {step}. Lower --lr, or try another --precision."
         result.summary = summary_of(result, full_epoch_samples) | result.summary
+        if result.profile and (seconds := sum(result.step_seconds)):
+            result.profile["overhead"] = result.profile["step_seconds"] * len(result.step_seconds) / seconds - 1
         add_notices(result, find_faults(result, sum(epoch["steps"] for epoch in self.epochs)))
         return result
 

@@ -185,6 +185,51 @@ class Gradients(TypedDict):
     ready: list[Amount]  # as a share of the step
 
 
+class Share(TypedDict):
+    name: str
+    seconds: Amount
+
+
+class ProfileRow(Share):
+    """Of one step. A name in brackets is no module or operator."""
+
+    step_seconds: Annotated[list[Amount], msgspec.Meta(min_length=1)]
+    flops: NotRequired[Amount]
+    backward_seconds: NotRequired[Amount]
+    kind: NotRequired[str]
+    count: NotRequired[Whole]  # of the modules that are folded into it
+    slowest: NotRequired[Share]  # of those, if one stands out
+
+
+class KeptBy(TypedDict):
+    name: str
+    bytes: Whole
+
+
+class Memory(TypedDict):
+    """Bytes of one rank's tensors, at the moment of their peak."""
+
+    weights: Whole
+    gradients: Whole
+    optimizer: Whole
+    activations: Whole
+    other: Whole
+    peak: Whole
+    kept_for_backward: Whole
+    modules: list[KeptBy]
+
+
+class Profile(TypedDict):
+    step_seconds: Amount  # under the profiler; each list of rows adds up to it
+    overhead: NotRequired[float]  # over the measured step, as a share of that
+    hidden_by: str | None
+    peak_flops_per_second: FlopRate | None
+    peak_published_for: str | None
+    modules: list[ProfileRow]
+    operators: list[ProfileRow]
+    memory: Memory | None
+
+
 class SetApart(TypedDict):
     """A step of a script that also held other work, and so is not in the rate."""
 

@@ -25,6 +25,7 @@ from ignite_bench.results.records import (
     Gradients,
     Loss,
     Notice,
+    Profile,
     Rank,
     Record,
     Restart,
@@ -101,6 +102,7 @@ class RunResult(Displayable):
     phases: dict[str, Amount] | None = None
     diagnosis: Diagnosis | None = None
     gradients: Gradients | None = None
+    profile: Profile | None = None
     script: Script | None = None
     examination: Examination | None = None
     telemetry: list[GpuReport] = field(default_factory=list)

@@ -15,6 +15,7 @@ from ignite_bench.handlers.clock import clock_for
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.handlers.timers import EpochTimer
 from ignite_bench.machine.devices import has_half_hardware
+from ignite_bench.machine.peak_rates import matrix_rate
 from ignite_bench.machine.resources import RankShare
 from ignite_bench.options.precisions import AMP_BY_DEVICE_TYPE, PRECISIONS
 from ignite_bench.results.diagnosis import Means, Parts, diagnose
@@ -22,7 +23,6 @@ from ignite_bench.results.labels import unit_of
 from ignite_bench.results.limits import is_counted_in_full
 from ignite_bench.results.records import Gradients, Record
 from ignite_bench.results.result import RunResult
-from ignite_bench.training.arithmetic import matrix_rate
 from ignite_bench.training.learner import Learner
 from ignite_bench.training.step import quiet_engine
 from ignite_bench.workloads.feed import Feed, MicroBatches, units_in

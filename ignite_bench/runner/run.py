@@ -26,6 +26,7 @@ from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.diagnosis import time_the_gradients, time_the_parts
 from ignite_bench.runner.loop import EpochLoop
 from ignite_bench.runner.notices import device_notices, setting_notices
+from ignite_bench.runner.profiling.of_a_run import add_profile
 from ignite_bench.runner.resolution import resolve, with_precision_of
 from ignite_bench.runner.run_recorder import RunRecorder
 from ignite_bench.runner.trace import write_trace
@@ -128,6 +129,9 @@ def train(
             recorder.progress.say("Timing the loader and the step alone")
             result.update(diagnosis=time_the_parts(learner, share, result.build("running")))
             result.update(gradients=time_the_gradients(learner, result.steps[-1][0]))
+        if settings.profile:
+            recorder.progress.say("Profiling")
+            add_profile(learner, result)
         if settings.trace:
             recorder.progress.say("Tracing")
             recorder.notify(write_trace(learner))

@@ -90,7 +90,7 @@ class FlopCounter(TorchDispatchMode):
             self.uncounted.add(func.name())
         elif formula := FORMULAS.get(name := func.overloadpacket.__name__):
             flops = formula(args, output)
-            self._hardware += _executed_attention(func, args, kwargs, flops) if "attention" in name else flops
+            self._hardware += executed_flops(func, args, kwargs, output)
             is_lowered = self._is_in_lowering or torch._C._current_autograd_node() in self._lowered_nodes
             if not (is_lowered or _is_recomputing()):
                 self.by_type[args[1].dtype] += flops
@@ -122,10 +122,14 @@ def _gets_gradient(node: Node) -> bool:
         return True
 
 
-def _executed_attention(func: Any, args: Any, kwargs: Any, flops: int) -> int:
-    """The fused kernels compute the scores again for the backward pass, and skip what a causal mask hides."""
+def executed_flops(func: Any, args: Any, kwargs: Any, output: Any) -> int:
+    """Attention's fused kernels compute the scores again for the backward pass, and skip what a causal mask hides."""
+    name = "" if isinstance(func, torch._ops.HigherOrderOperator) else func.overloadpacket.__name__
+    flops = FORMULAS[name](args, output) if name in FORMULAS else 0
+    if not (flops and "attention" in name):
+        return flops
     named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
-    if func.overloadpacket.__name__.endswith("backward"):
+    if name.endswith("backward"):
         flops += _attention(*args[1:4])[0]
     return flops // 2 if named.get("is_causal") else flops
 

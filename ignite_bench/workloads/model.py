@@ -35,7 +35,7 @@ def checked_model(
 ) -> tuple[nn.Module, Record, list[Notice]]:
     """The model on the device, its description for the result, and the warnings of the workload's `check`."""
     try:
-        model = _built(workload, settings)
+        model = built_model(workload, settings)
         is_deferred = bool(settings.shard and is_on_meta(model))  # sharding allocates it, block by block
         if not is_deferred:
             materialize(model, list(model.modules()), workload, settings.seed, device)
@@ -61,7 +61,7 @@ def checked_model(
     return model, {"parameters": parameters, "model_fingerprint": fingerprint}, notices
 
 
-def _built(workload: Workload, settings: Settings) -> nn.Module:
+def built_model(workload: Workload, settings: Settings) -> nn.Module:
     model = workload.model if isinstance(workload.model, nn.Module) else workload.model()
     if not isinstance(model, nn.Module):
         raise ConfigError(f"{settings.subject_flag} builds a {type(model).__name__}. Return a torch.nn.Module.")

@@ -12,7 +12,7 @@ from ignite_bench.cli.main import main
 from ignite_bench.experiments.doctor import qualification, rates
 from ignite_bench.experiments.doctor.links import judge_links, round_robin
 from ignite_bench.experiments.doctor.qualification import bus_bandwidth, qualify
-from ignite_bench.training import arithmetic
+from ignite_bench.machine import peak_rates
 
 
 def test_the_machine_and_a_dataset_are_described(tiny_cifar, capsys):
@@ -99,7 +99,7 @@ def test_a_slow_node_is_told_from_a_slow_path():
 def as_a_node(monkeypatch):
     monkeypatch.setenv("IGNITE_BENCH_HOST", f"node{idist.get_rank()}")
     monkeypatch.setattr(rates, "COPY_BYTES", 2**16)
-    monkeypatch.setitem(arithmetic.MATRIX_SIDES, "cpu", (64, 64))
+    monkeypatch.setitem(peak_rates.MATRIX_SIDES, "cpu", (64, 64))
     monkeypatch.setattr(qualification, "SECONDS_PER_REPEAT", 0.001)
     return qualify(RunConfig(backend="gloo", device="cpu", output="doctor.json" if idist.get_rank() == 0 else None))
 

@@ -17,10 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import ignite_bench
 from ignite_bench import compare, load
 from ignite_bench.handlers import timers
+from ignite_bench.machine import peak_rates
 from ignite_bench.machine.peak_rates import published_peak
 from ignite_bench.reports.summary import format_summary
 from ignite_bench.results.faults import find_stragglers, straggler_notices
-from ignite_bench.training import arithmetic
 from ignite_bench.training.flops import FlopCounter
 from ignite_bench.training.observation import HostWaits
 from ignite_bench.workloads import worker_pool
@@ -52,7 +52,7 @@ def simulated(run, monkeypatch, tmp_path):
         monkeypatch.setattr(PadAndCrop, "__call__", lambda *args: gpu.sleep(loading / 8) or crop(*args))
         monkeypatch.setattr(worker_pool, "perf_counter", lambda: gpu.host_time)
         monkeypatch.setattr(timers, "clock_for", lambda _: gpu)
-        monkeypatch.setattr(arithmetic, "matrix_rate", lambda *_: 1e9)
+        monkeypatch.setattr(peak_rates, "matrix_rate", lambda *_: 1e9)
         return run(model=model, dataset_path=data, **options)
 
     return simulated
@@ -163,7 +163,7 @@ def test_a_rank_whose_gpu_waited_for_its_host_is_no_straggler():
 
 @pytest.mark.parametrize("warmup_steps", [0, 1])
 def test_mfu_is_torchs_count_times_the_throughput_over_the_published_peak(warmup_steps, run, monkeypatch):
-    monkeypatch.setattr(arithmetic, "device_name", lambda device: H100)
+    monkeypatch.setattr(peak_rates, "device_name", lambda device: H100)
     result = run(model="resnet18", stock=True, warmup_steps=warmup_steps, epoch_length=2)
     with FlopCounterMode(display=False) as reference:
         torchvision.models.resnet18(num_classes=10)(torch.zeros(8, 3, 32, 32)).sum().backward()
@@ -197,10 +197,10 @@ def test_a_device_that_is_not_in_the_table_gets_a_measured_rate_and_says_so(opti
 
 def test_the_measured_rate_is_the_products_operations_over_its_time(run, monkeypatch):
     gpu = QueueingDevice()
-    monkeypatch.setattr(timers, "clock_for", lambda _: gpu)
+    monkeypatch.setattr(peak_rates, "clock_for", lambda _: gpu)
     monkeypatch.setattr(torch, "mm", lambda *_: gpu.launch(4))
     monkeypatch.setattr(nn.functional, "conv2d", lambda *_: gpu.launch(2))
-    assert arithmetic.matrix_rate("fp32", torch.device("cpu")) == 2 * 64**3 / 2
+    assert peak_rates.matrix_rate("fp32", torch.device("cpu")) == 2 * 64**3 / 2
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")  # in the first look at the model

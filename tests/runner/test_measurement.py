@@ -14,13 +14,14 @@ from tqdm import tqdm
 
 from ignite_bench.handlers import progress, timers, windows
 from ignite_bench.handlers.tensorboard import Board
+from ignite_bench.machine import peak_rates
 from ignite_bench.results.file import ResultFile
 from ignite_bench.runner import loop
 from ignite_bench.runner import run as run_module
 from ignite_bench.runner.checkpointing.checkpoints import Checkpoints
 from ignite_bench.runner.checkpointing.folder import Folder
 from ignite_bench.runner.run_recorder import RunRecorder
-from ignite_bench.training import arithmetic, learner
+from ignite_bench.training import learner
 from ignite_bench.training.fused import CpuFusedSGD
 from ignite_bench.workloads.vision.pipelines.resident import ResidentPipeline
 
@@ -61,7 +62,7 @@ def test_nothing_but_loading_and_steps_is_on_the_clock(run, monkeypatch):
     slow_down(ResidentPipeline, "_resize", 1)
     slow_down(CpuFusedSGD, "step", 2)
     monkeypatch.setattr(timers, "clock_for", lambda _: clock)
-    monkeypatch.setattr(arithmetic, "matrix_rate", lambda *_: 1e9)
+    monkeypatch.setattr(peak_rates, "matrix_rate", lambda *_: 1e9)
     monkeypatch.setattr(progress, "_is_watched", lambda: True)
     files = {"output": "result.json", "checkpoint_dir": "saved", "tensorboard": "curves"}
     result = run(model=tiny, max_epochs=2, evaluate="epoch", quiet=False, **files)

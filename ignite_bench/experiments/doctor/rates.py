@@ -13,6 +13,7 @@ from ignite_bench.experiments.doctor import Section
 from ignite_bench.handlers.ranks import barrier, from_all_ranks
 from ignite_bench.machine.devices import device_name, has_half_hardware, has_tf32
 from ignite_bench.machine.environment import describe_environment, describe_rank
+from ignite_bench.machine.peak_rates import best_seconds, matrix_rate
 from ignite_bench.machine.telemetry import Telemetry
 from ignite_bench.machine.torch_state import torch_state
 from ignite_bench.options.command_line import as_typed
@@ -20,7 +21,6 @@ from ignite_bench.options.config import RunConfig
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.results.faults import gpu_facts, gpu_notices
 from ignite_bench.results.records import GpuReport
-from ignite_bench.training.arithmetic import best_seconds, matrix_rate
 
 COPY_BYTES = 2**28  # beyond any cache
 LOAD_SECONDS = 3  # an idle GPU lowers its clocks and its PCIe generation

@@ -16,6 +16,7 @@ from ignite_bench.common.redaction import without_secrets
 from ignite_bench.common.text import printable, show
 from ignite_bench.launch.scripts import PACKAGE, ScriptProcesses, is_alive
 from ignite_bench.machine.cgroups import available_memory
+from ignite_bench.options.declarations import PROFILED_STEPS
 from ignite_bench.options.kinds import Tags
 from ignite_bench.options.watching import WatchOptions
 from ignite_bench.results.builder import ResultBuilder
@@ -64,12 +65,13 @@ class WatchedRun:
         self._processes: ScriptProcesses | None = None
         self._seen_steps, self._idle_seconds, self._said = 0, 0.0, ""
         self.error: BenchError | None = None
+        self._why_not_profiled = "it was ended first"
         self.output: list[str] = []  # its last lines, after an error
         self.has_crashed = self.is_over = self._is_measured = False
 
     def start(self, takes_turns: bool) -> None:
         options = self._options
-        orders = Orders(str(PACKAGE), options.steps, options.warmup_steps, takes_turns)
+        orders = Orders(str(PACKAGE), options.steps, options.warmup_steps, takes_turns, options.profile)
         self._processes = ScriptProcesses(self._command, orders, options.show_output)
         self._cleanup.callback(self._processes.close)
         self._saved_at = self._checked_at = time.monotonic()
@@ -86,9 +88,10 @@ class WatchedRun:
             steps = sum(len(log.steps) for log in processes.logs.values())
             self._idle_seconds = 0 if steps > self._seen_steps else self._idle_seconds + time.monotonic() - began
             self._seen_steps = steps
-            if self._has_finished(processes):
+            if not self._is_measured and self._all_have(processes, "measured"):
                 self._is_measured = True
                 self._watching_gpus.close()
+            if self._all_have(processes, "finished"):
                 processes.end_cleanly()
                 self.close()
             elif error := self._failure(processes):
@@ -137,6 +140,9 @@ class WatchedRun:
             status = self.error.status if isinstance(self.error, RunError) else "failed"
         self.stop()
         self._write_account()
+        if self._options.profile and status == "completed" and not self.builder.known.profile:
+            cause = without_secrets(self._ranks()[0].facts.get("not_profiled", self._why_not_profiled))
+            self.builder.notify([notice("not_profiled", cause=cause)])
         rate = self.builder.build(status, full_epoch_samples=0).summary["samples_per_second"]
         reports = [gpu.report(rate / len(self._gpus)) for gpu in self._gpus] if rate else []
         gpus = [report | {"rank": rank} for rank, report in enumerate(reports) if report]
@@ -150,16 +156,16 @@ class WatchedRun:
         """The processes that train together. A shell script may have run a shorter training before them."""
         logs = self._processes.logs if self._processes else {}
         stepping = {process_id: log for process_id, log in logs.items() if "environment" in log.facts}
-        ranks = [log for process_id, log in stepping.items() if log.facts.get("finished") or is_alive(process_id)]
+        ranks = [log for process_id, log in stepping.items() if log.facts.get("measured") or is_alive(process_id)]
         if not ranks or self.is_over:
-            ranks = [log for log in stepping.values() if log.facts.get("finished")] or _latest(stepping.values())
+            ranks = [log for log in stepping.values() if log.facts.get("measured")] or _latest(stepping.values())
         return sorted(ranks, key=lambda log: log.facts["rank"]["rank"])
 
-    def _has_finished(self, processes: ScriptProcesses) -> bool:
+    def _all_have(self, processes: ScriptProcesses, fact: str) -> bool:
         ranks = self._ranks()
         is_starting = any("environment" not in log.facts and is_alive(pid) for pid, log in processes.logs.items())
         expected = max((log.facts["rank"]["local_ranks"] for log in ranks), default=1)
-        return len(ranks) >= expected and all(log.facts.get("finished") for log in ranks) and not is_starting
+        return len(ranks) >= expected and all(log.facts.get(fact) for log in ranks) and not is_starting
 
     def _failure(self, processes: ScriptProcesses) -> BenchError | None:
         ranks, code, name = self._ranks(), processes.exit_code, f"`{self.name}`"
@@ -177,6 +183,8 @@ class WatchedRun:
             return RunError(f"{name} {_ending(code)} {when}.")
         if code == 0 and not steps:
             return RunError(f"{name} ended {when}. {NO_STEP.partition(' If')[0]}")
+        if code == 0 and self._is_measured:
+            return RunError(f"{name} ended within the {PROFILED_STEPS} steps after the measured ones.")
         if code == 0:
             warmup_steps = ranks[0].facts.get("warmup_steps") or self._options.warmup_steps
             needed = f"{warmup_steps} of warm-up" if warmup_steps else "the warm-up"
@@ -195,6 +203,9 @@ class WatchedRun:
 
     def _fail(self, processes: ScriptProcesses, error: BenchError) -> None:
         self.stop()
+        if self._is_measured:  # its figures stand
+            self.has_crashed, self._why_not_profiled = False, str(error).partition(". ")[0].rstrip(".")
+            return
         self.output = [printable(without_secrets(line.expandtabs())) for line in processes.output_tail()]
         if self.has_crashed and OUT_OF_MEMORY.search(" ".join(self.output)):
             error = OutOfMemory(f"{error} It ran out of memory; lower its batch size.")

@@ -59,7 +59,8 @@ def write_account(recorder: StepRecorder, logs: Sequence[ProcessLog], options: W
     ]
     config = result.known.config | _batch(script, training, options)
     result.update(unit=unit, script=script, config=config, summary=_summary(logs, training, mean_wait))
-    if logs[0].facts.get("finished"):
+    if first.facts.get("measured"):
+        result.update(profile=first.facts.get("profile"))
         result.notify([*count_notices, *_notices(logs, steps, kinds)])
 
 

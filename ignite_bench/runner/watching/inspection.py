@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ignite_bench.machine.devices import device_name, takes_only_one_process
+from ignite_bench.machine.peak_rates import peak_rate
 from ignite_bench.runner.sample_counts import SampleCounter, announced_batch_size, length_of
 
 PRODUCTS = ("MmBackward", "AddmmBackward", "BmmBackward", "BaddbmmBackward", "ConvolutionBackward")
@@ -129,6 +130,11 @@ def _weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 def describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {"name": type(optimizer).__name__, "parameters": sum(weight.numel() for weight in _weights_of(optimizer))}
+
+
+def peak_for(precision: str | None, device: torch.device) -> dict[str, Any]:
+    rate, card = peak_rate(precision.removeprefix("amp-"), device) if precision else (None, None)
+    return {"peak_flops_per_second": rate, "peak_published_for": card}
 
 
 def device_of(optimizer: torch.optim.Optimizer) -> torch.device:

@@ -20,6 +20,7 @@ class Orders(NamedTuple):
     steps: int
     warmup_steps: int | None
     takes_turns: bool = False
+    profiles: bool = False
 
 
 class Fetch(NamedTuple):

@@ -16,10 +16,12 @@ from weakref import WeakKeyDictionary, finalize
 
 import torch
 
+from ignite_bench.common.errors import first_line
 from ignite_bench.handlers import clock
 from ignite_bench.handlers.memory import PeakMemory
 from ignite_bench.machine.process import describe_process, seconds_compiling, tf32_switches
-from ignite_bench.options.declarations import TURN_SECONDS
+from ignite_bench.options.declarations import PROFILED_STEPS, TURN_SECONDS
+from ignite_bench.runner.profiling.profiler import profile_steps
 from ignite_bench.runner.watching import inspection
 from ignite_bench.runner.watching.inspection import Loader, Products
 from ignite_bench.runner.watching.messages import BELL, END, NO_TURNS, USUAL_WARMUP_STEPS, WARM_UP, Orders
@@ -140,6 +142,9 @@ class Probe:
 
     def _between_steps(self, optimizer: torch.optim.Optimizer) -> None:
         """After each step of warm-up, and from then on now and then."""
+        if self._steps > self._last_step:
+            self._go_on_profiling(self._unread.pop())
+            return
         last, compiled = self._unread[-1], seconds_compiling()
         if compiled > self._compiled:
             slowest = max(self._unread, key=lambda step: step.marks[-1][1] - step.marks[0][1])
@@ -149,8 +154,8 @@ class Probe:
             self._begin(optimizer, last)
         if not self.is_warm and self._steps == self._warmup_steps:
             self._end_warm_up()
-        elif self._steps >= self._last_step:
-            self._finish()
+        elif self._steps == self._last_step:
+            self._end_measuring()
         elif HOST.mark() >= self._turn_ends:
             self._wait_for_turn()
         if self.is_warm:
@@ -193,8 +198,8 @@ class Probe:
             return
         self.is_warm, self._last_step = True, self._steps + self._orders.steps
         self._catch_up()
-        seen = self.products.describe(list(self._optimizers), tf32_switches())
-        self.send({"warmup_steps": self._warmup_steps, "arithmetic": seen})
+        self._seen = self.products.describe(list(self._optimizers), tf32_switches())
+        self.send({"warmup_steps": self._warmup_steps, "arithmetic": self._seen})
         self._meters.enter_context(self._memory.watch())
         if self._takes_turns:
             self._wait_for_turn()
@@ -211,12 +216,36 @@ class Probe:
         self._restart_clock()
         self._turn_ends = HOST.mark() + TURN_SECONDS[self._device.type]
 
+    def _end_measuring(self) -> None:
+        self._catch_up()
+        self._meters.close()
+        self.send({"peak_memory_bytes": self._memory.bytes, "measured": True})
+        if not self._orders.profiles:
+            self._finish()
+        self._profiler = profile_steps(self._device, None, list(self._optimizers))
+        self._meters.callback(self._profiler.close)
+        self._go_on_profiling(None)
+
+    def _go_on_profiling(self, step: _Step | None) -> None:
+        """Every rank takes all the steps, also one whose profiler has failed."""
+        try:
+            if step is None:
+                next(self._profiler)
+            else:
+                starts_epoch = any(fetch[2] == 0 for fetch in step.fetches)
+                self._profiler.send(not (step.calls_eval or step.saving_seconds or starts_epoch))
+        except StopIteration as end:
+            if end.value:
+                self.send({"profile": end.value | inspection.peak_for(self._seen["precision"], self._device)})
+        except Exception as error:
+            self.send({"not_profiled": first_line(error)})
+        if self._steps == self._last_step + PROFILED_STEPS:
+            self._finish()
+
     def _finish(self) -> None:
         """It waits for the other ranks, and for the launcher to be stopped, which would go on to its next command."""
         self._is_finished = True
-        self._catch_up()
-        self._meters.close()
-        self._ring({"peak_memory_bytes": self._memory.bytes, "finished": True})
+        self._ring({"finished": True})
         while self._folder.exists() and not (self._folder / END).exists():
             time.sleep(0.05)
         raise SystemExit

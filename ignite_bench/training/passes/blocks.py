@@ -124,26 +124,30 @@ class Sharding(Pass):
         return None
 
     def apply(self, learner: Learner) -> None:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # late, as it takes a second
-
-        model, settings, device = learner.model, learner.settings, learner.device
-        mesh, has_values = _mesh(settings, device), not is_on_meta(model)
-        if has_values:  # as DDP does: a factory may give each rank other values
-            for tensor in (*model.parameters(), *model.buffers()):
+        mesh = _mesh(learner.settings, learner.device)
+        if not is_on_meta(learner.model):  # as DDP does: a factory may give each rank other values
+            for tensor in (*learner.model.parameters(), *learner.model.buffers()):
                 dist.broadcast(tensor.detach(), 0)
-        learner.precision.weights.clear()  # or it would keep the whole ones alive
-        learner.blocks = repeated_blocks(model)
-        blocks, seen = _unshared(model, list(learner.blocks.values())), set[nn.Module]()
-        policy = MixedPrecisionPolicy(_gathered_type(model, settings), torch.float32)
-        for part in (*blocks, learner.wrapped):
-            own = [module for module in part.modules() if module not in seen and module is not learner.wrapped]
-            seen.update(own)
-            materialize(model, own, learner.workload, settings.seed, device)
-            is_block = part is not learner.wrapped
-            options = {"reshard_after_forward": is_block, "mp_policy": policy if is_block else MixedPrecisionPolicy()}
-            fully_shard(part, mesh=mesh, **options)  # type: ignore[call-overload]
-        learner.precision.weights += [weight for weight in model.parameters() if weight.requires_grad]
-        learner.sync = Sharded(learner.wrapped, blocks, policy.param_dtype, settings.accumulate, device)
+        shard(learner, mesh)
+
+
+def shard(learner: Learner, mesh: Any) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # late, as it takes a second
+
+    model, settings, device = learner.model, learner.settings, learner.device
+    learner.precision.weights.clear()  # or it would keep the whole ones alive
+    learner.blocks = repeated_blocks(model)
+    blocks, seen = _unshared(model, list(learner.blocks.values())), set[nn.Module]()
+    policy = MixedPrecisionPolicy(_gathered_type(model, settings), torch.float32)
+    for part in (*blocks, learner.wrapped):
+        own = [module for module in part.modules() if module not in seen and module is not learner.wrapped]
+        seen.update(own)
+        materialize(model, own, learner.workload, settings.seed, device)
+        is_block = part is not learner.wrapped
+        options = {"reshard_after_forward": is_block, "mp_policy": policy if is_block else MixedPrecisionPolicy()}
+        fully_shard(part, mesh=mesh, **options)  # type: ignore[call-overload]
+    learner.precision.weights += [weight for weight in model.parameters() if weight.requires_grad]
+    learner.sync = Sharded(learner.wrapped, blocks, policy.param_dtype, settings.accumulate, device)
 
 
 def _mesh(settings: Settings, device: torch.device) -> Any:

@@ -10,7 +10,7 @@ from ignite.metrics import Metric, MetricsLambda
 from torch import Tensor, nn
 
 from ignite_bench.common import units
-from ignite_bench.common.errors import ConfigError, TooLarge, did_you_mean
+from ignite_bench.common.errors import ASK_FIT, ConfigError, TooLarge, did_you_mean
 from ignite_bench.handlers.metrics import WeightedMean
 from ignite_bench.machine.devices import has_half_hardware
 from ignite_bench.machine.process import describe_device
@@ -139,16 +139,17 @@ def _check_memory(model: nn.Module, config: RunConfig, share: RankShare, is_allo
     whole = parameters * itemsize * (kept + (0 if config.inference else 1) + (kept if is_on_cpu else 0))
     per_node = config.nproc_per_node or share.ranks_on_this_host
     needed = whole / {"all": share.ranks, "node": per_node}.get(str(config.shard), 1)
-    room = describe_device(share.device)["memory_bytes"] / (share.ranks_on_this_host if is_on_cpu else 1)
+    device_bytes = share.memory_bytes or describe_device(share.device)["memory_bytes"]
+    room = device_bytes / (share.ranks_on_this_host if is_on_cpu else 1)
     as_built = 0 if config.shard and is_allocated_in_parts else 4 * parameters
     if max(needed, as_built) <= room:
         return
     remedy = "Use a smaller --model."
     if not config.inference and (is_allocated_in_parts or as_built <= room):
         devices = "such machines" if is_on_cpu else "such GPUs"
-        count = math.ceil(whole / describe_device(share.device)["memory_bytes"])
+        count = math.ceil(whole / device_bytes)
         remedy = f"Use --shard over at least {max(count, 2)} {devices}, or a smaller --model."
     raise TooLarge(
         f"{config.model} has {parameters:,} parameters, and needs {units.memory(max(needed, as_built))} on each rank "
-        f"before any activations. A rank has {units.memory(room)}. {remedy}"
+        f"before any activations. A rank has {units.memory(room)}. {remedy} {ASK_FIT}"
     )

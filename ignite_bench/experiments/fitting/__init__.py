@@ -1,0 +1,1 @@
+"""`fit`: the memory that a run would need, from a step on fake tensors."""

@@ -1,0 +1,269 @@
+"""The run's own step, with its passes and its optimizer, on tensors that have shapes and no values."""
+
+import gc
+import logging
+import math
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+
+from ignite_bench.common.errors import BenchError, ConfigError, first_line
+from ignite_bench.experiments.fitting.deferred import DeferredWeights, fake_copy
+from ignite_bench.machine.cgroups import available_memory, usable_cores
+from ignite_bench.machine.resources import RankShare
+from ignite_bench.machine.torch_state import torch_state, uncompiled
+from ignite_bench.options.callables import stored_name
+from ignite_bench.options.config import RunConfig, Settings
+from ignite_bench.options.precisions import PRECISIONS
+from ignite_bench.results.records import Memory
+from ignite_bench.runner.profiling.memory import TensorMemory
+from ignite_bench.runner.profiling.modules import ModuleTracker
+from ignite_bench.runner.resolution import resolve, with_precision_of
+from ignite_bench.training.fused import skips_half_weights
+from ignite_bench.training.learner import Learner
+from ignite_bench.training.passes.blocks import Sharding, shard
+from ignite_bench.training.passes.table import PASSES, passes_of
+from ignite_bench.workloads.feed import trial_batch
+from ignite_bench.workloads.model import built_model, checked_model
+from ignite_bench.workloads.nested import Counted, map_tensors, shapes_in
+from ignite_bench.workloads.opening import check_workload_is_known
+
+CPU = torch.device("cpu")
+LARGEST_REAL_BATCH = 2**16
+LIBRARIES = str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[2]) + "/"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What `fit` may change of a run."""
+
+    batch_size: int
+    accumulate: int
+    precision: str
+    activation_checkpointing: bool
+    shards: int  # 1 for none
+
+
+class Tracer:
+    def __init__(self, asked: RunConfig, device: torch.device, ranks: int) -> None:
+        """`device` is the one whose kernels are traced."""
+        self._asked, self._device, self._ranks = asked, device, ranks
+        self._traced: dict[Variant, Memory] = {}
+        self._batches: dict[int, Counted] = {}
+        self.dropped: list[str] = []  # speed-ups with which the step cannot be traced
+        check_workload_is_known(asked)  # which imports its module, whose own models must keep their weights
+        skips_half_weights()  # it tries real tensors, once
+        weights = DeferredWeights()
+        try:
+            with weights.deferring():
+                self._open(is_real=False)
+            self._trace_first()
+        except Exception as error:
+            # Some models need their values to be built. Those that read values in a step gain nothing by it.
+            if _reads_values(error) or weights.bytes > available_memory() / 4 or self._is_too_large():
+                raise
+            self._traced, self.dropped = {}, []
+            self._open(is_real=True)
+            self._trace_first()
+
+    def memory(self, variant: Variant) -> Memory:
+        if variant not in self._traced:
+            try:
+                self._traced[variant] = self._trace(variant)
+            except BenchError:
+                raise
+            except Exception as error:
+                raise ConfigError(
+                    f"{stored_name(self.settings.subject)} cannot be traced without values: {_cause(error)}. "
+                    "Measure a small batch with --profile instead."
+                ) from error
+        return self._traced[variant]
+
+    def can(self, change: str) -> bool:
+        """Whether the model takes "activation_checkpointing" or "shard"."""
+        obstacle = next(each for each in PASSES if each.name == change).obstacle(self._model, self.settings, CPU)
+        needs_whole_weights = self._workload.step or self._workload.averaging or self._workload.set_up
+        return not (self.settings.inference or obstacle or (change == "shard" and needs_whole_weights))
+
+    @property
+    def largest_batch(self) -> int:
+        """That can be traced. A batch whose tensors do not all start with its size must be made from the data."""
+        if self._scales():
+            return 2**24
+        return min(self._workload.data.train_samples or LARGEST_REAL_BATCH, LARGEST_REAL_BATCH)
+
+    def _open(self, is_real: bool) -> None:
+        share = RankShare(self._device, usable_cores(), self._ranks, memory_bytes=math.inf)
+        settings, self._workload = resolve(self._asked, share, kept={})
+        with torch_state(RunConfig(), CPU):
+            if is_real:  # a first call gives lazy layers their shapes
+                self._model = checked_model(self._workload, replace(settings, shard=False), self._device)[0]
+            else:
+                self._model = built_model(self._workload, settings)
+        settings = with_precision_of(self._model, self._workload, self._asked, settings)
+        for each in passes_of(settings):
+            cause = each.obstacle(self._model, settings, self._device)
+            if cause and each.was_asked_for(self._asked):
+                raise each.refusal(settings, cause)
+            if cause or not each.finds_work_in(self._model):
+                settings = replace(settings, **cast(Any, {each.name: False}))
+        self.settings, self.parameters = settings, sum(weight.numel() for weight in self._model.parameters())
+        self.trained_bytes = sum(weight.numel() for weight in self._model.parameters() if weight.requires_grad) * (
+            2 if PRECISIONS[settings.precision].casts_model else 4
+        )
+        self.ranks_per_node = self._ranks // (settings.nnodes or 1)
+        shards = {"all": self._ranks, "node": self.ranks_per_node}.get(str(settings.shard), 1)
+        self.asked = Variant(
+            settings.batch_size, settings.accumulate, settings.precision, settings.activation_checkpointing, shards
+        )
+
+    def _is_too_large(self) -> bool:
+        return 4 * getattr(self, "parameters", 0) > available_memory() / 4
+
+    def _trace_first(self) -> None:
+        """A run would drop a default that its model does not take."""
+        try:
+            self.memory(self.asked)
+        except ConfigError as error:
+            defaults = [each for each in passes_of(self.settings) if each.is_speed_up]
+            self.dropped = [each.name for each in defaults if not each.was_asked_for(self._asked)]
+            if _reads_values(error) or not self.dropped:
+                raise
+            self.settings = replace(self.settings, **cast(Any, dict.fromkeys(self.dropped, False)))
+            self.memory(self.asked)
+
+    def _settings_of(self, variant: Variant) -> Settings:
+        """Loss scaling reads a value, and takes no memory."""
+        changes: dict[str, Any] = {"loss_scale": None, "phases": False, "compile": False, "cuda_graph": False}
+        changes |= {"shard": variant.shards > 1, "activation_checkpointing": variant.activation_checkpointing}
+        if variant.shards > 1 and not self.settings.shard:
+            changes |= {"channels_last": False, "lower_convs": False, "sync": None}
+            changes |= {"fused_optimizer": False} if self.settings.optimizer == "sgd" else {}
+        if variant.precision != self.settings.precision:
+            changes |= {"precision": variant.precision, "keep_batchnorm_fp32": False, "emulate": False}
+        return replace(self.settings, **changes)
+
+    def _trace(self, variant: Variant) -> Memory:
+        settings, device, size = self._settings_of(variant), self._device, variant.batch_size
+        real_size = self.asked.batch_size if size == self.asked.batch_size or self._scales() else size
+        fake = partial(_fake_batch, self._real_batch(real_size), real_size, size, device)
+        with ExitStack() as stack:
+            for context in (torch_state(RunConfig(), device), uncompiled(), _quietly()):
+                stack.enter_context(context)
+            mesh = stack.enter_context(_mesh_of_absent_ranks(variant.shards, device)) if settings.shard else None
+            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+            learner = Learner(fake_copy(self._model, device), self._workload, settings, device, None)
+            for each in PASSES:
+                if isinstance(each, Sharding) and mesh:
+                    shard(learner, mesh)
+                elif (each.applies(settings) or each.builds_a_part) and not each.needs_the_run:
+                    each.apply(learner)
+            modules = ModuleTracker(learner.model)
+            memory = TensorMemory(modules, device)
+            memory.add_optimizers(learner.optimizers.values())
+            buckets = _buckets(learner) if settings.sync not in (None, "partial") else []
+            memory.label_as_gradients(buckets)
+            if self._workload.step:  # it may keep gradients from one step to the next
+                learner.step(None, [fake()])
+            with modules.tracking(), memory.tracking():
+                # A step's batches are all loaded first, and those after the second need no more than it does.
+                batches = [fake() for _ in range(variant.accumulate)]
+                learner.step(None, batches[:2])
+            return cast(Memory, memory.at_peak())
+
+    def _real_batch(self, size: int) -> Counted:
+        if size not in self._batches:
+            self._batches[size] = trial_batch(self._workload, self.settings, "train", size, self._device)
+        return self._batches[size]
+
+    def _scales(self) -> bool:
+        """Where another dimension has the batch's size too, as a length may, it takes a second batch to tell."""
+        size = self.asked.batch_size
+        shapes = shapes_in(self._real_batch(size).batch)
+        is_plain = bool(shapes) and all(shape[:1] == (size,) for shape in shapes)
+        if is_plain and any(size in shape[1:] for shape in shapes):
+            other = 2 if size != 2 else 3
+            expected = [(other, *shape[1:2]) for shape in shapes]
+            is_plain = [tuple(shape[:2]) for shape in shapes_in(self._real_batch(other).batch)] == expected
+        return is_plain and not _has_lists(self._real_batch(size).batch, size)
+
+
+def _has_lists(batch: Any, size: int) -> bool:
+    """Of samples, as a detector's batch has: its images could by chance have as many channels as there are images."""
+    members = batch.values() if isinstance(batch, dict) else batch if isinstance(batch, list | tuple) else ()
+    return any(isinstance(member, list | tuple) and len(member) == size for member in members)
+
+
+def _fake_batch(real: Counted, real_size: int, size: int, device: torch.device) -> Counted:
+    def fake(tensor: Tensor) -> Tensor:
+        if tensor.device.type != device.type:
+            return tensor
+        shape = (size, *tensor.shape[1:]) if size != real_size else tensor.shape
+        is_channels_last = tensor.dim() == 4 and not tensor.is_contiguous() and tensor.stride(1) == 1
+        layout = torch.channels_last if is_channels_last else torch.contiguous_format
+        return torch.empty(shape, dtype=tensor.dtype, device=device, memory_format=layout)
+
+    return Counted(map_tensors(fake, real.batch), real.units * size // real_size)
+
+
+def _buckets(learner: Learner) -> list[Tensor]:
+    """DDP keeps a place for every gradient all the time. Our run makes the gradients views of those."""
+    buckets = {weight: torch.empty_like(weight) for weight in learner.model.parameters() if weight.requires_grad}
+    if not learner.settings.stock:
+        for weight in buckets:
+            weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", buckets[weight]))
+    return list(buckets.values())
+
+
+@contextmanager
+def _mesh_of_absent_ranks(ranks: int, device: torch.device) -> Iterator[Any]:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        raise ConfigError("fit cannot stand in for ranks within a process group. Call it from a process of its own.")
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        yield init_device_mesh(device.type, (ranks,))
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Fake tensors log each error before they raise it. And a collection would free tensors at a chance moment."""
+    logger, was_collecting = logging.getLogger("torch._subclasses.fake_tensor"), gc.isenabled()
+    was_disabled, logger.disabled = logger.disabled, True
+    gc.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.disabled = was_disabled
+        if was_collecting:
+            gc.enable()
+
+
+def _reads_values(error: BaseException) -> bool:
+    return isinstance(error.__cause__, DataDependentOutputException | DynamicOutputShapeException)
+
+
+def _cause(error: Exception) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(LIBRARIES)]
+    place = f", at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    if isinstance(error, DataDependentOutputException):
+        return f"it reads a tensor's value, as with .item() or an `if`{place}"
+    if isinstance(error, DynamicOutputShapeException):
+        return f"the shape that {error.func} gives depends on values{place}"
+    return f"{type(error).__name__}: {first_line(error)}{place}"
