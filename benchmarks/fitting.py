@@ -2,7 +2,7 @@
 
 python benchmarks/fitting.py --output benchmarks/results/fitting.json
 
-The reference is the allocator's own count, which `fit` does not use: CUDA's statistics, or on a CPU the profiler's events.
+The reference is the allocator's own count, which `fit` does not use: CUDA's statistics, or the profiler's events.
 """
 
 import gc
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
-from itertools import accumulate, product
+from itertools import accumulate, islice, product
 from typing import Any
 
 import fire
@@ -97,15 +97,16 @@ def large_model() -> dict[str, Any]:
     return {"seconds": time.perf_counter() - began, "peak_memory_bytes": peak, "printed": printed.stdout}
 
 
-def main(output: str | None = None, models: str | tuple[str, ...] = tuple(MODELS), large: bool = not ON_A_GPU) -> None:
+def main(output: str | None = None, short: bool = False) -> None:
+    """`short` is one small case."""
+    large, models = not (ON_A_GPU or short), {"llama-tiny": {"recipe": "language-model"}} if short else MODELS
     figures: dict[str, Any] = {"large_model": large_model() if large else None, "peaks": {}}
-    for model, (name, setting), precision in product(
-        [models] if isinstance(models, str) else models, SETTINGS.items(), ("fp32", "amp")
-    ):
+    cases = product(models, SETTINGS.items(), ("fp32", "amp"))
+    for model, (name, setting), precision in islice(cases, 1 if short else None):
         if setting.get("shard") and ON_A_GPU and torch.cuda.device_count() < 2:
             continue
         options = (
-            MODELS[model] | setting | {"model": model, "precision": precision, "emulate": False, "evaluate": "none"}
+            models[model] | setting | {"model": model, "precision": precision, "emulate": False, "evaluate": "none"}
         )
         figures["peaks"].setdefault(f"{model}, {name}", {})[precision] = peaks = both_peaks(**options)
         print(

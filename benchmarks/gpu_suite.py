@@ -22,7 +22,7 @@ from typing import TextIO
 
 ROOT = Path(__file__).resolve().parents[1]
 RACES = ("cifar", "resnet50", "cifar10-fast", "precisions", "ranks", "gpt2", "llama-1b")
-PARTS = ("smoke", "tests", *RACES, "slow-tests")
+PARTS = ("smoke", "tests", *RACES, "fit", "slow-tests")
 SHARE_FOR_RACING = 0.95  # of a part's time, so that a race ends by itself and stores what it has
 
 Command = list[object]
@@ -53,6 +53,10 @@ def race(names: tuple[str, ...], file: Path, options: argparse.Namespace) -> lis
 def commands(part: str, options: argparse.Namespace) -> list[Command]:
     if part in RACES:
         return race((part,), options.output / f"gpu-{part}.json", options)
+    if part == "fit":
+        return [
+            [ROOT / "benchmarks/fitting.py", f"--output={options.output}/fitting-gpu.json", f"--short={options.short}"]
+        ]
     return {"smoke": smoke, "tests": tests("gpu and not slow"), "slow-tests": tests("gpu and slow")}[part](options)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from ignite_bench.experiments import turns
-from ignite_bench.experiments.tuning import budget, running, trial_runner
+from ignite_bench.experiments.tuning import budget, largest_batch, running, trial_runner
 from ignite_bench.results.builder import ResultBuilder
 
 GIB = 2**30
@@ -27,6 +27,7 @@ class Machine:
     accuracy: object = lambda config: 0.9 + config["seed"] / 1000
     compile_seconds: float = 30
     seed: int = 0
+    traced_batch: int | None = None  # what `fit` would say
     interrupt_after: float = math.inf
 
     def install(self, monkeypatch):
@@ -37,6 +38,7 @@ class Machine:
             monkeypatch.setattr(module, "available_memory", lambda: 16 * GIB)
         monkeypatch.setattr(trial_runner, "run_trial", lambda trial, deadline, **_: self.run([trial], deadline)[0])
         monkeypatch.setattr(turns, "take_turns", self.run)
+        monkeypatch.setattr(largest_batch, "traced_largest_batch", lambda *_: self.traced_batch)
         return self
 
     def resolved(self, config):

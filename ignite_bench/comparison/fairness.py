@@ -9,7 +9,15 @@ from ignite_bench.common import units
 from ignite_bench.common.errors import smaller_batch
 from ignite_bench.comparison.intervals import spread
 from ignite_bench.comparison.scaling import Scaling, shares_cores
-from ignite_bench.comparison.sides import CUT_SHORT, WHOLE_SAMPLES, Side, baseline_of, pads_otherwise, pairs
+from ignite_bench.comparison.sides import (
+    CUT_SHORT,
+    WHOLE_SAMPLES,
+    Side,
+    baseline_of,
+    overall_ratio,
+    pads_otherwise,
+    pairs,
+)
 from ignite_bench.options.config import options_with
 from ignite_bench.options.option import Trait
 from ignite_bench.results.result import RunResult
@@ -120,8 +128,10 @@ def _unlike(side: Side, baseline: Side) -> Iterator[str]:
     if side is baseline or not baseline.speeds:
         return
     if side.options.command and baseline.options.command:
-        if side.unit == "steps":
-            yield "No samples were counted, so check that a step of each script does the same work."
+        if "steps" in (side.unit, baseline.unit):
+            yield "The speed-up is in steps, so check that a step of each script does the same work."
+        if overall := overall_ratio(side, baseline):
+            yield f"With evaluation, checkpoints and epoch starts, it runs at {overall:.2f} times the baseline's speed."
     elif side.options.own_engine or baseline.options.own_engine:
         yield "A result from your own Engine or loop records no data or settings. Check that the work is the same."
     differs = [name for name, value in side.settings.items() if value != baseline.settings.get(name)]

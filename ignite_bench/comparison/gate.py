@@ -13,7 +13,7 @@ from ignite_bench.comparison.explanation import explain
 from ignite_bench.comparison.fairness import WORKLOAD, other_work
 from ignite_bench.comparison.intervals import Ratio
 from ignite_bench.comparison.rows import Row, accuracy_change, differing, memory_ratio
-from ignite_bench.comparison.sides import INCIDENTAL, Side, latest_session, speed_ratio, started
+from ignite_bench.comparison.sides import INCIDENTAL, Side, latest_session, overall_ratio, speed_ratio, started
 from ignite_bench.comparison.verdict import caveats, how_to_narrow
 from ignite_bench.options.config import options_with
 from ignite_bench.options.kinds import Number, Text
@@ -229,6 +229,12 @@ def _speed(base: Row, new: Row, percent: float) -> Finding:
     found = speed_ratio(new.side, base.side)
     stated = f"{new.label} runs at {found.estimate.format('.1%')} of the speed of {base.label}{caveats(new, base)}"
     finding = _judged(found, 1 - percent / 100, stated, f"over {percent:g}% slower", is_worse_above=False)
+    if finding.code == PASSED and (overall := overall_ratio(new.side, base.side) or 1) < 1 - percent / 100:
+        return Finding(
+            UNDECIDED,
+            f"{finding.text} With evaluation, checkpoints and epoch starts, it runs at {overall:.1%}. Give both the "
+            "same of those, or measure steps that hold none.",
+        )
     if finding.code == REGRESSED and (explanation := explain(new, base)):
         return finding._replace(text=" ".join([finding.text, *explanation.sentences()]))
     return finding

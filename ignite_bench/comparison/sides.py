@@ -11,7 +11,7 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from ignite_bench.common.text import printable
-from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL, Ratio
+from ignite_bench.comparison.intervals import LEVEL, SEQUENTIAL_LEVEL, Ratio, ratio
 from ignite_bench.comparison.outliers import judge
 from ignite_bench.options.callables import FROM_PYTHON
 from ignite_bench.options.command_line import as_typed, command_line
@@ -21,11 +21,12 @@ from ignite_bench.options.precisions import PRECISIONS
 from ignite_bench.results.labels import caveats_of, hardware_words, host_of, unit_of
 from ignite_bench.results.records import LARGEST, Device, Record
 from ignite_bench.results.result import RunResult
+from ignite_bench.results.statistics import overall_rate
 
 INCIDENTAL = {"platform", "CUDA_VISIBLE_DEVICES"}  # facts of the machine in which repeats may differ
 NOTHING_NEW = ".nothing-new"  # a file in the folder of a sweep whose last command measured nothing
 WHOLE_SAMPLES = {"images", "samples"}  # units that compare with each other
-SAME_SAMPLE_SIZE = 0.02
+SAME_SAMPLE_SIZE = SAME_OVERALL = 0.02
 SESSION_BREAK_SECONDS = 600
 CUT_SHORT = ("interrupted", "running")
 _BEFORE_THEY_EXISTED = dict.fromkeys(options_with(Trait.FORMERLY_OFF), False)
@@ -325,6 +326,18 @@ def speed_ratio(side: Side, other: Side) -> Ratio:
     return Ratio(own, others, False, level)
 
 
+def overall_ratio(side: Side, other: Side) -> float | None:
+    """Of two scripts, with the steps that were set apart. None unless that is shown to be another ratio."""
+    runs = [run for each in (side, other) for run in each.timed]
+    if side.unit != other.unit or not any(run.script and run.script["set_apart"] for run in runs):
+        return None
+    shares = [[overall_rate(run) / speed for run, speed in zip(s.timed, s.speeds, strict=True)] for s in (side, other)]
+    change = ratio(shares[0], shares[1])
+    if change.excludes(1) is False or abs(math.log(change.value)) < SAME_OVERALL:
+        return None
+    return speed_ratio(side, other).estimate.value * change.value
+
+
 def pairs(side: Side, other: Side) -> list[tuple[float, float]]:
     """The speeds of the runs that took turns with each other. Empty unless those are most, and give an interval."""
     own, others = (_by_turns(*each) for each in zip((side, other), _comparable_speeds(side, other), strict=True))
@@ -342,6 +355,8 @@ def pads_otherwise(side: Side, other: Side) -> bool:
 
 
 def _comparable_speeds(side: Side, other: Side) -> list[list[float]]:
+    if side.options.command and other.options.command and side.unit != other.unit:
+        return [[len(run.step_seconds) / sum(run.step_seconds) for run in each.timed] for each in (side, other)]
     if pads_otherwise(side, other):
         return [list(map(rows_per_second, each.timed)) for each in (side, other)]
     return [side.speeds, other.speeds]

@@ -27,6 +27,7 @@ PACKAGE = Path(__file__).parents[1]
 POLL_SECONDS = 0.25
 EXIT_SECONDS, TERMINATION_SECONDS = 10, 2  # that a script gets to clean up
 TAIL_CHARACTERS, TAIL_LINES, LINE_LENGTH = 50_000, 15, 300
+SETS_THE_PATH = re.compile(r"(?:^|[;&|(\n])\s*(?:(?:export|env)\s+)?(?:\w+=\S*\s+)*?PYTHONPATH=")
 # A script may replace PYTHONPATH before it starts one of these, so each has a stand-in on PATH that puts us back.
 LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
 STAND_IN = """#!/bin/sh
@@ -47,9 +48,7 @@ class ScriptProcesses:
         self._tail, self._folder = "", Path(tempfile.mkdtemp(prefix="ignite_bench-"))
         self._lay_out(orders)
         self._bell = os.open(self._folder / BELL, os.O_RDWR | os.O_NONBLOCK)
-        command = re.sub(
-            r"(?<![^\s;&(])PYTHONPATH=", lambda _: f"PYTHONPATH={shlex.quote(str(self._folder))}:", command
-        )
+        command = SETS_THE_PATH.sub(lambda found: f"{found[0]}{shlex.quote(str(self._folder))}:", command)
         self._keeper = subprocess.Popen(
             [sys.executable, str(PACKAGE / "launch/keeper.py"), str(self._folder), command],
             env={"PYTHONUNBUFFERED": "1"} | os.environ,  # or the last lines of a script that hangs would be lost
@@ -146,6 +145,11 @@ class ScriptProcesses:
             self._keeper.stdout.close()
             os.close(self._bell)
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def has_printed(self, text: str) -> bool:
+        """Lately."""
+        self._reader.join(timeout=0.1)  # for its last words
+        return text in self._tail
 
     def output_tail(self) -> list[str]:
         """As a terminal would have left it. Under torchrun, the cause stands before the launcher's own traceback."""

@@ -35,7 +35,7 @@ DEFAULT_REPEATS, DEFAULT_BUDGET = 3, 600  # of a sweep or a race
 WARMUP_STEPS = {"cuda": 10, "cpu": 2}
 # Long enough that refilling the caches counts for little. A GPU must also refill its queue and raise its clock.
 TURN_SECONDS = {"cpu": 0.2, "cuda": 1.0}
-PROFILED_STEPS = 7
+PROFILED_STEPS = 8
 DATASET_KINDS = ("cifar10", "cifar100", "folders", "parquet", "webdataset", "arrays", "synthetic")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 

@@ -5,6 +5,7 @@ from ignite_bench.common.text import few, printable
 from ignite_bench.results.labels import unit_of
 from ignite_bench.results.records import Script, SeenLoader, SeenOptimizer
 from ignite_bench.results.result import RunResult
+from ignite_bench.results.statistics import overall_rate
 
 Rows = list[tuple[str, str]]
 
@@ -29,6 +30,8 @@ def speed_rows(result: RunResult, script: Script) -> Rows:
         share = wait["data"] * len(result.step_seconds) / seconds
         rows.append(("Data wait", f"{share:.1%} of the time, {units.duration(wait['data'])} a step"))
     unseen = "cannot tell, as the wait for data is seen only at a DataLoader in the training thread"
+    if result.options.device != "cpu":
+        unseen = "cannot tell: the GPU was behind the host for only a part of the step. --profile shows its idle time"
     limit = LIMITS.get(str(result.summary.get("limited_by")), unseen)
     if result.summary.get("limited_by") == "compute" and result.options.backend:
         limit = "computation or the ranks' exchange, not the input"
@@ -42,8 +45,9 @@ def set_apart_rows(result: RunResult, script: Script) -> Rows:
     for kind, label in OTHER_WORK.items():
         if extra := [each["extra_seconds"][kind] for each in steps if kind in each["extra_seconds"]]:
             rows.append((label, f"{units.duration(sum(extra))} more in {units.count(len(extra), 'step')}"))
-    samples = sum(epoch["samples"] for epoch in result.epochs) + sum(each["samples"] for each in steps)
-    rate = units.rate(samples / (sum(result.step_seconds) + sum(each["seconds"] for each in steps)), unit_of(result))
+    if ahead := sum("prefetched_batches" in each["extra_seconds"] for each in steps):
+        rows.append(("Prefetched", f"{units.count(ahead, 'step')} used batches that were loaded meanwhile"))
+    rate = units.rate(overall_rate(result), unit_of(result))
     return [*rows, ("With those", printable(f"{rate}; the figures above leave out {units.count(len(steps), 'step')}"))]
 
 

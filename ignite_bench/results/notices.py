@@ -90,8 +90,10 @@ SENTENCES = {
     "not_set_apart": "{count:,} of {steps:step} held {work}, too many to leave out. So it is in the rate.",
     "some_ranks_watched": "Only this machine's {watched} of the {ranks} ranks were watched, and counted samples are "
     "theirs alone.",
-    "ranks_share_batches": "All ranks began with the same batch, and each counts it. If they train on it together, as "
+    "ranks_share_batches": "Some ranks began with the same batch, and each counts it. If they train on it together, as "
     "in tensor parallelism, give --units_per_step.",
+    "several_loaders": "The batches of {loaders} loaders all count as training. If one is for evaluation, give "
+    "--units_per_step.",
     "queue_outlasts_warm_up": "The loader's workers queue {batches} batches, more than the warm-up took, so some were "
     "loaded off the clock. Use --warmup_steps {steps}.",
     # The machine

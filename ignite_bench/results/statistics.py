@@ -64,6 +64,14 @@ def summarise(epochs: Sequence[Epoch], step_seconds: Sequence[float], full_epoch
     }
 
 
+def overall_rate(result: RunResult) -> float:
+    """With the steps of a watched script that were set apart."""
+    apart = result.script["set_apart"] if result.script else []
+    samples = sum(epoch["samples"] for epoch in result.epochs)
+    seconds = samples / (result.summary["samples_per_second"] or 1)
+    return (samples + sum(step["samples"] for step in apart)) / (seconds + sum(step["seconds"] for step in apart))
+
+
 def reaches(epoch: Epoch, accuracy: float | None) -> bool:
     return accuracy is not None and ((epoch.get("test") or {}).get("accuracy") or 0) >= accuracy
 

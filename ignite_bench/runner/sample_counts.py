@@ -82,7 +82,8 @@ class SampleCounter:
             if self._announced == 1:  # DataLoader's default, over a dataset that holds whole batches
                 self._announced = None
                 return Place(0, (0,))
-            if first[0] > self._first_size or others - {first[0]}:  # else collating has dropped some samples
+            is_joined = first[0] == 1 and self._first_size > 2 and not self._is_stacked  # into one row, with no padding
+            if first[0] > self._first_size or others - {first[0]} or is_joined:  # else collating has dropped some
                 raise ConfigError(
                     f"The loader's batch size is {self._announced}, and the batch's first tensor has the shape "
                     f"{first}. {ASK}"
@@ -157,6 +158,6 @@ def _is_an_image(value: Any) -> bool:
 
 
 def length_of(value: object) -> int | None:
-    with suppress(TypeError, NotImplementedError):  # a loader of a stream has the method, and raises
+    with suppress(Exception):  # a loader of a stream has the method, and raises
         return len(value) if isinstance(value, Sized) else None
     return None

@@ -36,6 +36,8 @@ def checked_model(
     """The model on the device, its description for the result, and the warnings of the workload's `check`."""
     try:
         model = built_model(workload, settings)
+        if is_on_meta(model) and not workload.initialize:
+            raise ConfigError(f"{settings.subject_flag} is on the meta device. Give the workload initialize=.")
         is_deferred = bool(settings.shard and is_on_meta(model))  # sharding allocates it, block by block
         if not is_deferred:
             materialize(model, list(model.modules()), workload, settings.seed, device)
@@ -69,8 +71,6 @@ def built_model(workload: Workload, settings: Settings) -> nn.Module:
         model.train(not settings.inference)
     if not (settings.inference or any(parameter.requires_grad for parameter in model.parameters())):
         raise ConfigError(f"{settings.subject_flag} has no parameter to train. Set requires_grad on some.")
-    if is_on_meta(model) and not workload.initialize:
-        raise ConfigError(f"{settings.subject_flag} is on the meta device. Give the workload initialize=.")
     return model
 
 

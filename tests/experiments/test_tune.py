@@ -186,6 +186,12 @@ def test_on_a_gpu_the_largest_batch_is_bisected(machine):
     assert "does not fit in memory" in words(tuning)
 
 
+def test_the_search_for_the_largest_batch_starts_from_fits_answer(machine):
+    box = machine(lambda config: 10_000, device="cuda:0", bytes_per_sample=10 * 2**20, traced_batch=1472)
+    assert tune(vary="batch_size", budget=600).largest_batch == 1472
+    assert next(config["batch_size"] for config in box.ran if config["max_time"] == 1e-9) == 1472
+
+
 def test_on_a_cpu_no_batch_comes_near_the_machines_memory(machine):
     box = machine(lambda config: 100 * config["batch_size"] ** 0.5, bytes_per_sample=40 * 2**20)
     tuning = tune(vary="batch_size", budget=600)

@@ -70,7 +70,7 @@ def test_a_script_in_another_environment_behind_a_shell_script(capfd, monkeypatc
     monkeypatch.setenv("PATH", os.pathsep.join([str(Path("other/bin").resolve()), os.environ["PATH"]]))
     monkeypatch.setenv("WANDB_API_KEY", "0123456789abcdef")
     command = "HF_TOKEN=hunter2 sh job.sh --run 0123456789abcdef"
-    assert main(["watch", command, "--steps=5", "--tags", "node=a", "--output=result.json"]) == 0
+    assert main(["watch", command, "--steps=5", "--profile", "--tags", "node=a", "--output=result.json"]) == 0
 
     shown, found = capfd.readouterr(), load("result.json")
     assert (found.status, len(found.step_seconds), found.epochs[0]["samples"], found.tags) == (
@@ -79,12 +79,13 @@ def test_a_script_in_another_environment_behind_a_shell_script(capfd, monkeypatc
     )
     assert min(found.step_seconds) >= 0.01
     assert found.summary["peak_memory_bytes"] > 0
+    assert "Linear" in str(found.profile["modules"])
     assert "numpy" not in found.environment["versions"]
     assert found.config["command"] == "HF_TOKEN=*** sh job.sh --run ***"
     assert "samples/s" in shown.out
     for text in ("at step", "hunter2", "0123456789abcdef"):
         assert text not in shown.out + shown.err + Path("result.json").read_text()
-    assert Path("steps").read_text().split()[-1] == "14"
+    assert Path("steps").read_text().split()[-1] == "22"
     assert [Path(name).exists() for name in ("customized", "cleaned", "next")] == [True, True, False]
     assert survivors() == []
 
@@ -100,6 +101,8 @@ def test_a_script_in_another_environment_behind_a_shell_script(capfd, monkeypatc
         ("kill -SEGV $$", 1, "was ended by SIGSEGV"),
         ("echo CUDA out of memory; exit 1", 1, "It ran out of memory"),
         ("true", 1, "ended before any optimizer step. It must step a torch.optim.Optimizer"),
+        ("(echo 'Traceback (most recent call last):'; exit 1) | cat", 1, "printed a traceback"),
+        ("echo --env PYTHONPATH=src; exit 1", 1, "\n  --env PYTHONPATH=src"),
         ("no-such-program train.py", 2, "command not found"),
         (
             "echo $$ > pids; printf '1%%\\r2%%'; trap '' TERM; sleep 600",
@@ -179,12 +182,13 @@ def test_commands_that_cannot_be_alive_together_run_one_after_the_other():
     assert any("failed while another was alive" in warning for warning in race.warnings)
 
 
-def race_of(*sides):
+def race_of(*sides, **fields):
     runs = []
     for position, speeds in enumerate(sides):
         for repeat, speed in enumerate(speeds):
             place = {"id": "a", "position": position, "repeat": repeat, "repeats": 3, "setting": {"command": "same"}}
             runs.append(result(speed, own_engine=True, command="same", fields={"sweep": place}))
+            vars(runs[-1]).update({name: values[position] for name, values in fields.items()})
     return folder_of("race", runs)
 
 
@@ -193,6 +197,22 @@ def race_of(*sides):
 )
 def test_a_gate_holds_each_later_command_against_the_first(others, code):
     assert compare(race_of((100, 100.5, 101), *others)).check(5).exit_code == code
+
+
+def test_a_gate_does_not_pass_a_script_whose_checkpoints_have_become_slow():
+    saving = [{"step": 1, "seconds": 60.0, "samples": 8, "extra_seconds": {"checkpoint": 59.0}}]
+    seen = {"optimizers": [], "loaders": [], "backward_passes": 1, "tokens": None, "weights": None, "products": None}
+    scripts = [seen | {"start_seconds": 1.0, "set_apart": steps} for steps in ([], saving)]
+    found = compare(race_of((100, 100.5, 101), (100, 100.6, 101), script=scripts))
+    assert found.check(5).exit_code == 4
+    for text in (found.check(5).reasons[0], " ".join(found.warnings)):
+        assert "With evaluation, checkpoints and epoch starts" in text
+
+
+def test_scripts_that_count_other_units_are_compared_by_their_steps():
+    found = compare(race_of((100, 100, 100), (100, 100, 100), unit=["samples", "steps"]))
+    found.results[-1].summary["samples_per_second"] = 1
+    assert compare(found).rows[1].speed_up.value == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -231,6 +251,14 @@ def test_the_scripts_output_is_shown_if_asked_for(capsys):
         "wandb login --relogin hunter2 && python t.py",
         "curl -H 'Authorization: Bearer hunter2hunter2' x",
         f"python t.py --config '{json.dumps({'token': 'hunter2'})}'",
+        "HF_TOKEN_WRITE=hunter2 python t.py",
+        "python t.py --wandbkey hunter2",
+        "python t.py --token \\\n  hunter2",
+        "python t.py --hfToken hunter2 --api-keys hunter2 --pwd hunter2",
+        'python t.py "--token" "hunter2" --opts HUB.TOKEN hunter2',
+        "python t.py --db postgres://me:a/hunter2@host",
+        """python t.py '{"password": "my hunter2"}'""",
+        "python t.py --tracker_key hunter2hunter2hunter2",
         "python t.py hf_hunter2" + "x" * 30,
     ],
 )
@@ -241,4 +269,5 @@ def test_a_secret_is_hidden(text):
 
 def test_what_only_sounds_like_a_secret_stays():
     text = "python t.py --max_tokens 512 --tokenizer gpt2 --keypoints=17 --use_auth_token --monkey 1 a@b https://c/d"
+    text += " --sort_key fast --max_token 512 --second_pass true"
     assert without_secrets(text) == text

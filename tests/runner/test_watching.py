@@ -19,6 +19,7 @@ from ignite_bench.handlers import clock
 from ignite_bench.options.watching import WatchOptions
 from ignite_bench.results.builder import ResultBuilder
 from ignite_bench.results.recorder import StepRecorder
+from ignite_bench.runner.watching import inspection
 from ignite_bench.runner.watching.account import waits_for_workers, write_account
 from ignite_bench.runner.watching.hooks import Hooks, Orders
 from ignite_bench.runner.watching.inspection import describe_rank
@@ -39,10 +40,10 @@ def spend(seconds):
     NOW[0] += seconds
 
 
-def log_of(script, steps=20, warmup_steps=3):
+def log_of(script, steps=20, warmup_steps=3, **orders):
     (folder := Path(f"folder{next(_folders)}")).mkdir()
     (folder / END).touch()
-    with closing(Hooks(folder, Orders("", steps, warmup_steps))) as hooks, suppress(SystemExit):
+    with closing(Hooks(folder, Orders("", steps, warmup_steps, **orders))) as hooks, suppress(SystemExit):
         hooks.watch_saving(torch)
         script()
     log = ProcessLog()
@@ -213,6 +214,53 @@ def test_several_loaders_count_together_and_in_turns():
             learner.step(len(next(batches)) / 2)
 
     assert (rate(watched(together)), rate(watched(in_turns))) == ((12, "samples"), (2, "samples"))
+    assert (codes(watched(together)), codes(watched(in_turns))) == (["several_loaders"], [])
+
+
+def test_a_validation_batch_now_and_then_is_no_training_even_in_training_mode():
+    def script():
+        learner, validation = Learner(), iter(DataLoader(Slow(6400), 64))
+        for number, _ in enumerate(DataLoader(Slow(400), 4)):
+            learner.step()
+            if number % 5 == 0:
+                next(validation)
+
+    assert rate(watched(script)) == (4, "samples")
+
+
+def test_extra_updates_on_the_same_batch_add_time_and_no_samples():
+    def body(learner, batch):
+        learner.step()
+        if batch[0, 0] % 16 == 0:
+            learner.step()
+
+    assert rate(watched(loop(DataLoader(Slow(400), 4), body))) == (16 / 5, "samples")
+
+
+def test_what_workers_load_during_an_evaluation_does_not_raise_the_rate():
+    log = log_of(loop(DataLoader(Slow(400, 0.25), 4)), steps=40, warmup_steps=9)
+    log.loaders[0] |= {"workers": 2, "queue_length": 4}
+    log.steps[20] = log.steps[20]._replace(seconds=50, calls_eval=True)
+    for number in range(21, 27):
+        fetches = [log.steps[number].fetches[0]._replace(wait=0.0)]
+        log.steps[number] = log.steps[number]._replace(seconds=1, fetches=fetches)
+    assert rate(result_of(log)) == (2, "samples")
+    assert "7 steps used batches that were loaded meanwhile" in str(result_of(log))
+
+
+def test_a_thread_that_runs_ahead_adds_no_samples():
+    log = log_of(loop(DataLoader(Slow(400), 4)))
+    log.steps = [step._replace(fetches=[step.fetches[0]._replace(wait=None, number=9)] * 2) for step in log.steps]
+    assert rate(result_of(log)) == (4, "samples")
+
+
+def test_a_frozen_part_under_autocast_leaves_the_precision_open():
+    def body(learner, batch):
+        with torch.no_grad(), torch.autocast("cpu"):
+            learner.model(batch)
+        learner.step()
+
+    assert watched(loop(DataLoader(Slow(400), 4), body)).config["precision"] is None
 
 
 def test_a_loader_within_a_dataset_is_not_counted():
@@ -245,8 +293,10 @@ def test_batches_from_another_thread_are_counted_and_their_wait_is_not_claimed()
         lambda: [torch.ones(4)] * 50,
         lambda: itertools.cycle(DataLoader(Slow(40), 4)),
         lambda: DataLoader(range(400), 4, collate_fn=lambda rows: object()),
+        lambda: DataLoader(torch.ones(400, 5), 4, collate_fn=lambda rows: {"input_ids": torch.cat(rows)[None]}),
+        lambda: DataLoader([(torch.ones(3, 2, 2), 1)] * 99, batch_size=None),
     ],
-    ids=["no loader", "cached after one pass", "a batch of another kind"],
+    ids=["no loader", "cached after one pass", "a batch of another kind", "joined into one row", "single samples"],
 )
 def test_where_samples_cannot_be_counted_the_rate_is_in_steps(loader):
     log = log_of(loop(loader(), lambda learner, batch: learner.step(2)))
@@ -382,6 +432,26 @@ def test_the_script_learns_what_it_would_and_torch_is_left_as_it_was():
     assert torch.autograd.backward is backward
 
 
+@pytest.mark.parametrize(
+    ("kind", "layer"),
+    [
+        ("accumulation", "layer"),
+        ("two_optimizers", "Model 2.layer"),
+        pytest.param("lightning", "layer", marks=pytest.mark.slow),
+    ],
+)
+def test_a_script_is_profiled_after_its_measured_steps(kind, layer, script, monkeypatch):
+    scripts = script("training_scripts")
+    monkeypatch.setattr(scripts, "wait_for_the_beat", lambda: spend(1))
+    monkeypatch.setattr(inspection, "peak_rate", lambda *_: (1e9, None))
+    result = result_of(log_of(scripts.KINDS[kind], steps=3, profiles=True))
+    rows = {row["name"]: row for row in result.profile["modules"]}
+    assert (len(result.step_seconds), result.profile["memory"]["weights"]) == (3, 40 if "2" in layer else 20)
+    assert rows[layer]["flops"] == 2 * 2 * 8 * 4 * result.config["accumulate"]
+    assert rows[layer]["backward_seconds"] > 0 == rows["(optimizer)"]["backward_seconds"]
+    assert "(waiting for data)" in rows
+
+
 def test_warm_up_outlasts_the_workers_queue():
     script = loop(DataLoader(Slow(400), 4, num_workers=1, prefetch_factor=8))
     assert watched(script, warmup_steps=None).config["warmup_steps"] == 16
@@ -413,3 +483,5 @@ def test_a_device_that_lags_is_timed_by_its_marks_and_never_waited_for_in_the_me
     assert device.waits == 3  # after the first step, the warm-up and the last step
     result = watched(loop(DataLoader(Slow(400), 4), lambda learner, batch: (device.sleep(1), learner.step())))
     assert result.summary["limited_by"] == "host"
+    mostly_idle = loop(DataLoader(Slow(400), 4), lambda one, _: (device.sleep(7), device.launch(1), one.step()))
+    assert watched(mostly_idle).summary["limited_by"] is None

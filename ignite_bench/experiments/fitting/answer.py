@@ -67,7 +67,7 @@ class Fit:
             table = Table(["it would fit with", "estimated peak"], rows, frozenset(["estimated peak"]))
             blocks.append(textwrap.indent(aligned(table), "  "))
         elif not self.fits:
-            blocks.append("Nor would accumulation, checkpointing, bf16 or sharding be enough, alone or together.")
+            blocks.append("Nothing was found that would: not accumulation, checkpointing, bf16 or sharding.")
         return "\n\n".join([*blocks, "\n".join(wrapped(printable(each)) for each in self.left_out)])
 
     __repr__ = __str__

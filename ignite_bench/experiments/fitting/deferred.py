@@ -22,7 +22,7 @@ class DeferredWeights(TorchFunctionMode):
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        with register_module_parameter_registration_hook(self._on_meta), self:
+        with register_module_parameter_registration_hook(self._on_meta), self:  # type: ignore[arg-type]
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

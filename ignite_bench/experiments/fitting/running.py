@@ -1,5 +1,6 @@
 """Carrying out `fit`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from ignite_bench.options.option import Trait
 from ignite_bench.options.precisions import AMP_BY_DEVICE_TYPE, PRECISIONS
 
 GIB = 2**30
+USUAL_NODE = 8  # GPUs
 
 
 def estimate_memory(config: RunConfig, memory_gb: float | None) -> Fit:
@@ -41,7 +43,9 @@ def estimate_memory(config: RunConfig, memory_gb: float | None) -> Fit:
         memory_of=memory_of,
         fits=fits,
         largest_batch=largest_batch(tracer, asked, room),
-        remedies=[Remedy(_options(each, asked, config), tracer.memory(each)["peak"]) for each in found],
+        remedies=[
+            Remedy(_options(each, asked, config, tracer.ranks_per_node), tracer.memory(each)["peak"]) for each in found
+        ],
         parameters=tracer.parameters,
         left_out=list(_left_out(tracer, config, is_for_a_gpu, device)),
     )
@@ -91,10 +95,13 @@ def _title(tracer: Tracer, config: RunConfig, is_for_a_gpu: bool) -> str:
     return ", ".join([*parts, "on a GPU" if is_for_a_gpu else "on a CPU"])
 
 
-def _options(variant: Variant, asked: Variant, config: RunConfig) -> dict[str, Any]:
+def _options(variant: Variant, asked: Variant, config: RunConfig, ranks_per_node: int) -> dict[str, Any]:
     options = {name: value for name, value in vars(variant).items() if value != getattr(asked, name)}
     if shards := options.pop("shards", None):
-        options |= {"shard": True, "nproc_per_node": shards}
+        per_node = math.gcd(shards, ranks_per_node if config.nnodes else USUAL_NODE) if shards > USUAL_NODE else shards
+        options |= {"shard": True, "nproc_per_node": per_node}
+        if config.nnodes or per_node < shards:
+            options["nnodes"] = shards // per_node
     if "batch_size" in options and config.global_batch_size:  # with the accumulation, it follows from that
         del options["batch_size"]
     return options

@@ -10,7 +10,7 @@ from ignite_bench.experiments.fitting.tracing import Tracer, Variant
 from ignite_bench.options.precisions import PRECISIONS
 
 CLOSE_ENOUGH = 1.01
-MOST_GROWTH, MOST_TRACES, MOST_SHARDS = 64, 10, 4096
+MOST_GROWTH, MOST_TRACES, MOST_SHARDS = 64, 10, 512
 ENOUGH_REMEDIES = 2
 
 
@@ -70,7 +70,7 @@ class _Bounds:
         is_halved = variant.precision != self._traced.precision and PRECISIONS[variant.precision].casts_model
         state = (self._state + self._gradients) * (0.5 if is_halved else 1)
         rest = max(0, peak - state / variant.shards) * smaller.batch_size / variant.batch_size
-        return 0.95 * (rest + min(peak, state / variant.shards) * variant.shards / smaller.shards)
+        return rest + 0.95 * min(peak, state / variant.shards) * variant.shards / smaller.shards
 
 
 def remedies(tracer: Tracer, room: float) -> list[Variant]:
@@ -100,9 +100,13 @@ def _first_that_fits(tracer: Tracer, changes: frozenset[str], room: float) -> Va
         # With both, the smallest batch needs the fewest ranks.
         if changes >= {"accumulation", "sharding"}:
             variant = [*_smaller_batches(variant)][-1]
-        ladder = _more_shards if "sharding" in changes else _smaller_batches if "accumulation" in changes else None
+        ladder = [variant]
+        if "sharding" in changes:
+            ladder = list(_more_shards(variant, tracer.settings.world_size))
+        elif "accumulation" in changes:
+            ladder = list(_smaller_batches(variant))
         try:
-            if found := _descend(tracer, list(ladder(variant)) if ladder else [variant], bounds, room):
+            if found := _descend(tracer, ladder, bounds, room):
                 return found
         except ConfigError:  # the model does not take it
             continue
@@ -128,8 +132,9 @@ def _smaller_batches(variant: Variant) -> Iterator[Variant]:
         yield replace(variant, batch_size=size, accumulate=total // size)
 
 
-def _more_shards(variant: Variant) -> Iterator[Variant]:
-    shards = 2 * variant.shards
+def _more_shards(variant: Variant, ranks: int) -> Iterator[Variant]:
+    """First over the ranks that the run has."""
+    shards = ranks if ranks > variant.shards else 2 * variant.shards
     while shards <= MOST_SHARDS:
         yield replace(variant, shards=shards)
         shards *= 2

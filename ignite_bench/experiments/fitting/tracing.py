@@ -169,8 +169,7 @@ class Tracer:
                 elif (each.applies(settings) or each.builds_a_part) and not each.needs_the_run:
                     each.apply(learner)
             modules = ModuleTracker(learner.model)
-            memory = TensorMemory(modules, device)
-            memory.add_optimizers(learner.optimizers.values())
+            memory = TensorMemory(modules, learner.optimizers.values(), device)
             buckets = _buckets(learner) if settings.sync not in (None, "partial") else []
             memory.label_as_gradients(buckets)
             if self._workload.step:  # it may keep gradients from one step to the next

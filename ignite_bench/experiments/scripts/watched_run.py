@@ -181,6 +181,8 @@ class WatchedRun:
         if code:
             self.has_crashed = True
             return RunError(f"{name} {_ending(code)} {when}.")
+        if code == 0 and processes.has_printed("Traceback (most recent call last):"):  # a pipe hides the exit code
+            return RunError(f"{name} printed a traceback, and ended {when}.")
         if code == 0 and not steps:
             return RunError(f"{name} ended {when}. {NO_STEP.partition(' If')[0]}")
         if code == 0 and self._is_measured:

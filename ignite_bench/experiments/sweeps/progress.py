@@ -70,6 +70,8 @@ def outcome_words(result: RunResult) -> str:
         return units.rate(result.summary["samples_per_second"] or 0, unit_of(result)) + units.bracketed(
             caveats_of(result)
         )
-    if result.status == "out_of_memory":  # the batch that its error suggests may be one that has just failed
+    if (
+        result.status == "out_of_memory" or not result.error
+    ):  # the batch that its error suggests may be one that has just failed
         return result.status
     return f"{result.status}: {str(result.error).splitlines()[0].rstrip('.')}"

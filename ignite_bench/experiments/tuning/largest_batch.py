@@ -1,25 +1,37 @@
-"""The largest batch that fits: a guess from the memory per sample, then bisection by trials of one step."""
+"""The largest batch that fits: a guess from `fit` or from the memory per sample, then trials of one step."""
 
 import math
 
+from ignite_bench.common.errors import BenchError
+from ignite_bench.experiments.fitting.running import tracer_for
+from ignite_bench.experiments.fitting.search import largest_batch
+from ignite_bench.experiments.fitting.tracing import CPU
 from ignite_bench.experiments.tuning.answer import LargestBatch
 from ignite_bench.experiments.tuning.candidates import MARGIN, Candidates
 from ignite_bench.experiments.tuning.folder import changes_of
 from ignite_bench.experiments.tuning.knobs import Changes, speed
 from ignite_bench.experiments.tuning.search import most_samples_in_a_batch
-from ignite_bench.experiments.tuning.trial_runner import briefly, room_bytes
+from ignite_bench.experiments.tuning.trial_runner import briefly, peak_bytes, room_bytes
 from ignite_bench.results.result import RunResult
 
 CLOSE_ENOUGH = 1.1
+LEAST_SECONDS_TO_TRACE = 60
 ONE_STEP = 1e-9  # seconds
 
 
 def find_largest_batch(candidates: Candidates, best: Changes, spare: float) -> LargestBatch:
     budget, like = candidates.runner.budget, candidates.latest(best) or candidates.start
     most_samples = most_samples_in_a_batch(candidates.start) or math.inf
+    traced = None
+    if candidates.memory(like).batch_at(room_bytes(like)) < min(
+        most_samples, _affordable(candidates, like, budget.left - spare)
+    ):
+        traced = traced_largest_batch(candidates, best, like, spare)
     while True:
         fits, fails = _bounds(candidates, best, like)
         expected = candidates.memory(like).batch_at(room_bytes(like))
+        if traced:  # a CPU's resident memory grows faster than its tensors
+            expected, traced = min(traced, expected) if like.options.device == "cpu" else traced, None
         # Only on a GPU is it safe to try what may not fit.
         guess = expected if like.options.device == "cpu" else max(expected, fits * CLOSE_ENOUGH**2)
         limits = {"memory": guess if guess < fails else math.sqrt(fits * fails), "data": most_samples}
@@ -39,6 +51,23 @@ def find_largest_batch(candidates: Candidates, best: Changes, spare: float) -> L
         candidates.trials.add("fit", result, changes, candidates.trials.next_number("fit"))
         if result.status not in ("completed", "diverged", "out_of_memory"):
             return LargestBatch(fits, "failure", size)
+
+
+def traced_largest_batch(candidates: Candidates, best: Changes, like: RunResult, spare: float) -> int | None:
+    """What `fit` says, with all else that a real trial held. None if there is no time, or no trace."""
+    budget, is_on_gpu = candidates.runner.budget, like.options.device != "cpu"
+    if (seconds := budget.left - spare) < LEAST_SECONDS_TO_TRACE:
+        return None
+    budget.say("Estimating the largest batch")
+    config = candidates.runner.plan.run_config(best | {"batch_size": like.options.batch_size})
+    config = config.with_defaults({"precision": like.options.precision, "emulate": like.options.emulate})
+    try:
+        tracer = tracer_for(config, CPU, is_on_gpu)  # with no context of ours on the GPU
+        room = (room_bytes(like) - peak_bytes(like)) / (1 if is_on_gpu else like.world_size)
+        room += tracer.memory(tracer.asked)["peak"]
+        return largest_batch(tracer, tracer.asked, room, lambda: budget.left - spare > 0.75 * seconds)
+    except BenchError:
+        return None
 
 
 def _bounds(candidates: Candidates, best: Changes, like: RunResult) -> tuple[int, float]:

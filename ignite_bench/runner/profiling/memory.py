@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -31,16 +31,17 @@ class _Storage:
 
 
 class TensorMemory(TorchDispatchMode):
-    """It sees what operators return, and not what one allocates and frees within itself."""
+    """It sees what operators return, and mostly not what one allocates and frees within itself."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, modules: ModuleTracker, device: torch.device) -> None:
+    def __init__(self, modules: ModuleTracker, optimizers: Iterable[Optimizer], device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._modules, self._device, self._is_in_backward = modules, device, False
         self._live: dict[int, _Storage] = {}
         self._changes: list[tuple[_Storage, int]] = []
-        self._optimizers: set[Optimizer] = set()
+        self._optimizers = list(optimizers)
+        self._last_sum: tuple[_Storage, int] | None = None  # its first operand, and the place of its own change
         self._kept = Counter[Owner | None]()  # at the start of the backward pass that has the most
 
     @contextmanager
@@ -57,14 +58,11 @@ class TensorMemory(TorchDispatchMode):
         self._label_state()
         UntypedStorage.resize_ = tracked_resize  # type: ignore[method-assign,assignment]
         try:
-            with register_optimizer_step_post_hook(lambda each, *_: self._optimizers.add(each)), self:
+            with self:
                 yield
         finally:
             UntypedStorage.resize_ = resize  # type: ignore[method-assign]
             self._modules.on_entry = lambda module: None
-
-    def add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
-        self._optimizers.update(optimizers)
 
     def label_as_gradients(self, tensors: Iterable[Tensor]) -> None:
         self._label(tensors, "gradients")
@@ -89,6 +87,7 @@ class TensorMemory(TorchDispatchMode):
         if func is torch.ops.prim.device.default:  # a fake tensor's every `.device` comes here
             return func(*args)
         is_in_backward = torch._C._current_graph_task_id() != -1
+        self._last_sum = None
         if is_in_backward != self._is_in_backward:
             self._is_in_backward = is_in_backward
             if is_in_backward:
@@ -100,7 +99,21 @@ class TensorMemory(TorchDispatchMode):
         output = func(*args, **(kwargs or {}))
         for storage in self._storages(_tensors_in((output,))):
             self._see_storage(storage, is_new=True)
+        if torch.Tag.pointwise in getattr(func, "tags", ()) and isinstance(output, Tensor):
+            self._correct_pointwise(func, args, output)
         return output
+
+    def _correct_pointwise(self, func: Any, args: Any, output: Tensor) -> None:
+        """For the two things that an operator does otherwise than it seems to under a dispatch mode."""
+        if self._device.type == "cpu" and output.is_floating_point():  # it first casts each operand as a whole
+            operands = [each for each in _tensors_in(args) if each.is_floating_point() and each.dtype != output.dtype]
+            if size := sum(each.numel() for each in operands if type(each) is type(output)) * output.itemsize:
+                self._changes += [(cast := _Storage(0), size), (cast, -size)]
+        if func is torch.ops.aten.add.Tensor and self._is_in_backward and not self._modules.calling():
+            # Without a mode, autograd adds a second gradient to the first in place, if nothing else holds that.
+            first, made = (next(self._storages([each]), None) for each in (args[0], output))
+            if first is not None and made is not None and first.nbytes() == made.nbytes():
+                self._last_sum = self._live[id(first)], len(self._changes) - 1
 
     def _see_storage(self, storage: UntypedStorage, is_new: bool) -> _Storage:
         if (known := self._live.get(key := id(storage))) is None:
@@ -116,7 +129,10 @@ class TensorMemory(TorchDispatchMode):
 
     def _freed(self, key: int) -> None:
         storage = self._live.pop(key)
-        self._changes.append((storage, -storage.bytes))
+        if self._last_sum and self._last_sum[0] is storage:  # it was gone before the sum was made
+            self._changes.insert(self._last_sum[1], (storage, -storage.bytes))
+        else:
+            self._changes.append((storage, -storage.bytes))
 
     def _storages(self, tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:
         for tensor in tensors:

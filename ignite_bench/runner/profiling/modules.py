@@ -45,7 +45,8 @@ class ModuleTracker:
     @contextmanager
     def tracking(self) -> Iterator[None]:
         """Not by hooks, which would leave the module's own hooks outside."""
-        call, backward = nn.Module._call_impl, torch.autograd.backward
+        call: Callable[..., Any] = nn.Module._call_impl
+        backward = torch.autograd.backward
 
         def tracked_call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if (owner := self._owner_of(module)) is None:

@@ -1,8 +1,8 @@
-"""Profiling steps that the caller takes: one to see what is compiled, some that are timed, and one that is counted."""
+"""Profiling steps that the caller takes: one to see what is compiled, some that are timed, and two to count in."""
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from statistics import fmean, median
 from typing import Any
@@ -20,7 +20,7 @@ from ignite_bench.runner.profiling.modules import ModuleTracker, Owner
 from ignite_bench.runner.profiling.timeline import COMPILED_REGION, NO_OPERATOR, STEP_END, Place, Timeline
 from ignite_bench.training.flops import executed_flops
 
-TIMED_STEPS = PROFILED_STEPS - 2
+TIMED_STEPS = PROFILED_STEPS - 3
 STANDS_OUT = 1.5  # times the usual member of a folded row
 
 Row = dict[str, Any]
@@ -55,14 +55,15 @@ def profile_steps(
             if number < TIMED_STEPS:
                 usual.append((yield))
 
-    products, memory = _Products(modules), TensorMemory(modules, device)
-    memory.add_optimizers(optimizers)
-    with ExitStack() as stack:
-        if not hidden_by:
-            for context in (modules.tracking(), memory.tracking(), products):
-                stack.enter_context(context)
-        yield
-    at_peak = None if hidden_by else memory.at_peak()
+    products, at_peak, is_counted = _Products(modules), None, bool(hidden_by)
+    for _ in range(2):  # the second is for when the first held an evaluation
+        if is_counted:
+            yield
+            continue
+        products, memory = _Products(modules), TensorMemory(modules, optimizers, device)
+        with modules.tracking(), memory.tracking(), products:
+            is_counted = yield
+        at_peak = memory.at_peak()
     timeline = Timeline(timed.function_events, modules, device.type == "cuda")
     kept = [number for number, is_usual in enumerate(usual) if is_usual] or range(TIMED_STEPS)
     seconds = {place: [each[number] for number in kept] for place, each in timeline.seconds.items()}
@@ -78,11 +79,12 @@ def profile_steps(
 @contextmanager
 def _profiler(device: torch.device) -> Iterator[Any]:
     """`watch` stops it within an optimizer's step. A range that ended after that would write into freed memory."""
-    if torch.autograd._profiler_enabled():
+    if torch._C._autograd._profiler_enabled():
         raise RuntimeError("another profiler is running")
     if torch._C._current_graph_task_id() != -1:
         raise RuntimeError("the optimizer steps within the backward pass")
-    ranges, enter = [], record_function.__enter__
+    ranges = []
+    enter: Callable[..., Any] = record_function.__enter__
 
     def noting_enter(self: record_function) -> Any:
         ranges.append(self)

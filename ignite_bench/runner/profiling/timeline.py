@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 
 from ignite_bench.runner.profiling.modules import BACKWARD, MODULE, ModuleTracker, Owner
 from ignite_bench.training.flops import FORMULAS

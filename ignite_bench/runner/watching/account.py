@@ -11,10 +11,12 @@ from ignite_bench.results.limits import INPUT_SHARE, was_kept_busy
 from ignite_bench.results.notices import notice
 from ignite_bench.results.recorder import UNKNOWN_DATA, RankSteps, StepRecorder
 from ignite_bench.results.records import Notice, Record, SetApart, Summary
-from ignite_bench.runner.watching.reading import ProcessLog, ReadStep, read_steps
+from ignite_bench.runner.watching.reading import NOTABLE_WAIT, ProcessLog, ReadStep, read_steps
 
-OTHER_WORK = ("evaluation", "checkpoint", "epoch_start")  # time that was not timed goes to the first that a step held
-NOTABLE_WAIT = 0.05  # of a step
+# Time that was not timed goes to the first of these that a step held.
+OTHER_WORK = ("evaluation", "checkpoint", "epoch_start", "prefetched_batches")
+ABOUT_COUNTING = ("ranks_share_batches", "several_loaders")
+LONGEST_GAP = 4  # in steps that take no batch
 
 Step = Sequence[ReadStep]  # on each rank
 
@@ -61,7 +63,8 @@ def write_account(recorder: StepRecorder, logs: Sequence[ProcessLog], options: W
     result.update(unit=unit, script=script, config=config, summary=_summary(logs, training, mean_wait))
     if first.facts.get("measured"):
         result.update(profile=first.facts.get("profile"))
-        result.notify([*count_notices, *_notices(logs, steps, kinds)])
+        found = [*count_notices, *_notices(logs, steps, kinds)]
+        result.notify(each for each in found if not (options.units_per_step and each["code"] in ABOUT_COUNTING))
 
 
 def _rank(log: ProcessLog) -> Record:
@@ -87,13 +90,21 @@ def _unit(steps: Sequence[Step], options: WatchOptions) -> tuple[str, list[Notic
     unit = options.unit or "samples"
     if options.units_per_step or unit == "steps":
         return unit, []
-    if lacking := sum(not any(rank.batches for rank in step) for step in steps):
+    if lacking := _steps_fed_otherwise(steps):
         cause = f"{lacking:,} of {len(steps):,} steps took no batch from a DataLoader"
     elif any(rank.count(unit) is None for step in steps for rank in step):
         cause = f"the batches do not show how many {unit} they hold"
     else:
         return unit, []
     return "steps", [notice("not_countable", unit=unit, cause=cause)]
+
+
+def _steps_fed_otherwise(steps: Sequence[Step]) -> int:
+    """Those without a batch, unless they are a few among the others, such as extra updates on the same batch."""
+    pattern = "".join("b" if any(rank.batches for rank in step) else " " for step in steps)
+    *gaps, last = map(len, pattern.split("b"))
+    lacking, longest = pattern.count(" "), max(gaps, default=0)
+    return 0 if 2 * lacking <= len(steps) and last <= longest <= LONGEST_GAP else lacking
 
 
 def _units(step: Step, unit: str, options: WatchOptions) -> list[int]:
@@ -106,7 +117,7 @@ def _units(step: Step, unit: str, options: WatchOptions) -> list[int]:
 def _mean_wait(steps: Sequence[Step]) -> float | None:
     """Of the rank that waits longest. None where the script gets its data in a way that we cannot time."""
     by_rank = [[rank.wait for rank in own] for own in zip(*steps, strict=True)]
-    if any(None in waits for waits in by_rank) or not all(any(rank.batches for rank in step) for step in steps):
+    if any(None in waits for waits in by_rank) or _steps_fed_otherwise(steps):
         return None
     return max(sum(filter(None, waits)) for waits in by_rank) / len(steps)
 
@@ -168,7 +179,10 @@ def _summary(logs: Sequence[ProcessLog], steps: Sequence[Step], mean_wait: float
         summary["limited_by"] = None if mean_wait is None else "compute"
     else:
         backlog = median(min(rank.raw.backlog_seconds for rank in step) for step in steps)
-        summary["limited_by"] = "device" if was_kept_busy(backlog, seconds) else "host"
+        summary["limited_by"] = "host" if not was_kept_busy(backlog, seconds) else None
+        # With less, the GPU may have stood idle for most of the step, before the host queued anything.
+        if backlog >= seconds / 2:
+            summary["limited_by"] = "device"
     return summary
 
 
@@ -180,8 +194,10 @@ def _notices(logs: Sequence[ProcessLog], steps: Sequence[Step], kinds: set[str])
         notices.append(notice("some_ranks_watched", watched=len(logs), ranks=place["ranks"]))
     used = [[log.loaders[batch.loader] for batch in step.batches] for log, step in zip(logs, steps[0], strict=True)]
     checksums = [loaders[0]["checksum"] for loaders in used if loaders]
-    if len(set(checksums) - {"[]"}) == 1 < len(checksums):
+    if any(count > 1 for checksum, count in Counter(checksums).items() if checksum != "[]"):
         notices.append(notice("ranks_share_batches"))
+    if len(used[0]) > steps[0][0].raw.backward_passes and (loaders := len({each["number"] for each in used[0]})) > 1:
+        notices.append(notice("several_loaders", loaders=loaders))
     queued = max((each["queue_length"] for each in used[0]), default=0)
     if logs[0].warmup_steps * len(used[0]) < queued:
         notices.append(notice("queue_outlasts_warm_up", batches=queued, steps=2 * queued))

@@ -51,7 +51,7 @@ class Hooks:
         self._wrap(DataLoader, "__iter__", self._start_pass)
         self._wrap(torch.autograd, "backward", self._backward)
         self._undo.enter_context(register_optimizer_step_post_hook(_never_compiled(self._after_update)))
-        train = torch.nn.Module.train
+        train, make_autocast = torch.nn.Module.train, torch.autocast.__init__
 
         @functools.wraps(train)
         def set_mode(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
@@ -59,7 +59,14 @@ class Hooks:
                 self.probe.note_mode(mode)
             return train(module, mode)
 
+        @functools.wraps(make_autocast)
+        def note_autocast(autocast: Any, *args: Any, **kwargs: Any) -> None:
+            make_autocast(autocast, *args, **kwargs)
+            if not is_dynamo_compiling() and autocast._enabled:
+                self.probe.products.autocast_type = autocast.fast_dtype
+
         self._replace(torch.nn.Module, "train", set_mode)
+        self._replace(torch.autocast, "__init__", note_autocast)
 
     def watch_saving(self, module: ModuleType) -> None:
         for name in SAVERS[module.__name__]:

@@ -52,6 +52,10 @@ class Loader:
         dense = [each.detach() for each in tensors if each.layout == torch.strided and not each.is_nested][:3]
         self.facts["shapes"] = [list(each.shape) for each in dense]
         self.facts["checksum"] = str([each.sum().item() for each in dense if each.is_cpu])
+        members = batch if isinstance(batch, list | tuple) else []
+        has_one_label = any(isinstance(each, int) or (isinstance(each, Tensor) and not each.dim()) for each in members)
+        if has_one_label and not self.facts["batch_size"]:  # it is one sample, whose first dimension is no batch
+            self._counter = None
         self._has_tokens = _tokens_in(batch) is not None
 
 
@@ -63,7 +67,7 @@ def _tokens_in(batch: Any) -> int | None:
     first = batch[0] if isinstance(batch, list | tuple) and batch else batch
     ids = first.get("input_ids") if isinstance(first, Mapping) else first
     is_tokens = isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32) and ids.dim() == 2
-    return ids.numel() if is_tokens else None  # type: ignore[union-attr]
+    return ids.numel() if is_tokens and ids.shape[1] > 1 else None  # type: ignore[union-attr]
 
 
 class Products:
@@ -73,6 +77,7 @@ class Products:
         self.device: torch.device | None = None
         self._types, self._kept_by_compiled = Counter[str](), set[str]()
         self._is_compiled = self._has_convolutions = False
+        self.autocast_type: torch.dtype | None = None
 
     def note(self, tensors: Any) -> None:
         losses = [leaf for leaf in tree_leaves(tensors) if isinstance(leaf, Tensor)]
@@ -101,6 +106,8 @@ class Products:
         precision = PURE.get(str(products)) if products == weights else None
         if weights == "float32" and products in AMP:
             precision = AMP[products]
+        if precision == "fp32" and self.autocast_type:  # frozen layers are in no graph
+            precision, products = None, f"float32, and outside the graph perhaps {_name_of(self.autocast_type)}"
         has_tf32 = self.device and self.device.type == "cuda" and torch.cuda.is_tf32_supported()
         may_convolve = self._has_convolutions or self._is_compiled
         if precision == "fp32" and has_tf32 and (tf32["matmul"] or (tf32["cudnn"] and may_convolve)):

@@ -27,7 +27,7 @@ class Fetch(NamedTuple):
     """A batch that a DataLoader has given."""
 
     loader: int
-    iterator: int
+    iterator: int  # a new number for each pass
     number: int  # in its pass, from 0
     samples: int | None
     tokens: int | None

@@ -77,6 +77,8 @@ class Probe:
     def note_batch(self, iterator: Any, batch: Any, asked: Mark | None) -> None:
         if known := self._iterators.get(id(iterator)):
             given, (loader, number) = asked and self._mark(), known
+            if iterator._num_yielded == 1:  # with persistent workers, one object makes every pass
+                self._iterators[id(iterator)] = loader, (number := next(self._iterator_numbers))
             samples, tokens = loader.count(batch)
             is_for_evaluation = self.is_evaluating or not torch.is_grad_enabled()
             self._step.fetches.append(
