@@ -16,7 +16,7 @@ from ignite_bench.comparison.intervals import Estimate, geometric_mean, mean
 from ignite_bench.options.command_line import as_typed
 
 HERE = Path(__file__).parent
-PAGES = [HERE.parent / name for name in ("benchmarks.md", "README.md", "docs/guides/nodes.md")]
+PAGES = [HERE.parent / name for name in ("benchmarks.md", "README.md", "docs/guides/nodes.md", "docs/guides/fit.md")]
 MIB = 2**20
 
 Runs = list[dict[str, Any]]
@@ -292,6 +292,71 @@ def recording() -> str:
     return table("`record` | measured", rows)
 
 
+def watching() -> str:
+    figures = stored("watching")
+    rows = [
+        [kind.replace("_", " "), *(f"{each:.4f}" for each in own)] for kind, own in figures["over_the_truth"].items()
+    ]
+    return table("script | rate over the truth, 1 rank | 2 ranks under torchrun", rows)
+
+
+def watching_cost() -> str:
+    added = mean([1e6 * each for each in stored("watching")["seconds_added"]])
+    return f"They add {added.format('.0f')} µs to a step."
+
+
+def watching_races() -> str:
+    rows = [
+        [
+            f"{race['planted']:.0%}",
+            race["runs"],
+            Estimate(race["speed_up"], race["speed_up_low"], race["speed_up_high"]).format(".3f"),
+            race["gate"],
+        ]
+        for race in stored("watching")["races"]
+    ]
+    return table("longer steps by | repeats | speed-up | exit code of `--fail_if_slower 5`", rows)
+
+
+def profiling() -> str:
+    figures = stored("profiling")
+
+    def sizes(seconds: Sequence[float]) -> str:
+        return " to ".join(dict.fromkeys(f"{1000 * each:.1f}" for each in (min(seconds), max(seconds))))
+
+    rows = []
+    for place, own in figures["planted"].items():
+        singles = [each.get(figures["row"], 0) for each in own["by_single_runs"]]
+        others = sum(len(each.keys() - {figures["row"]}) for each in (*own["by_single_runs"], own["by_repeats"]))
+        first = f"{sum(own['is_first'])} of {len(singles)}"
+        repeats = sizes([own["by_repeats"].get(figures["row"], 0)])
+        rows.append([place, first, sizes(own["by_profile"]), sizes(singles), repeats, others])
+    alike, overhead = figures["named_in_like_runs"], median(figures["overhead"])
+    header = "delay in | first row | `--profile`, ms | `compare`, one run a side | all repeats | other modules named"
+    return (
+        f"{table(header, rows)}\n\nOf {len(alike)} pairs of single runs of the same work, {sum(map(bool, alike))} had "
+        f"a module or operator named. A profiled step took {overhead:.0%} longer than a measured one."
+    )
+
+
+def fitting(file: Path = HERE / "results/fitting.json") -> str:
+    def cells(estimated: int, measured: int) -> list[str]:
+        return [f"{measured / MIB:,.0f}", f"{round(estimated / measured - 1, 3) + 0:+.1%}"]
+
+    peaks = json.loads(file.read_text())["peaks"]
+    rows = [[name, *(cell for each in own.values() for cell in cells(*each))] for name, own in peaks.items()]
+    return table("work | fp32, measured MiB | `fit` | amp, measured MiB | `fit`", rows)
+
+
+def fitting_gpu(file: Path = HERE / "results/fitting-gpu.json") -> str:
+    return fitting(file) if file.exists() else "It has not been measured on a GPU."
+
+
+def large_fit() -> str:
+    large = stored("fitting")["large_model"]
+    return f"For llama-8b it took {large['seconds']:.0f} s and {large['peak_memory_bytes'] / MIB:,.0f} MiB."
+
+
 def _printed(text: str) -> str:
     return f"```text\n{text.rstrip()}\n```"
 
@@ -337,6 +402,9 @@ TABLES: dict[str, Callable[[], str]] = {
     **{make.__name__: make for make in (machines, headline, peers, operators, time_to_accuracy, tuning)},
     **{make.__name__: make for make in (own_loop, indexing, overhead, recording, turns, stopping)},
     **{make.__name__: make for make in (fleet, shaped_links, published_series, gpu, language, busy_machine)},
+    **{make.__name__: make for make in (watching, watching_cost, watching_races, profiling)},
+    **{make.__name__: make for make in (fitting, fitting_gpu, large_fit)},
+    "fit_example": lambda: _printed(stored("fitting")["large_model"]["printed"]),
     "tune_example": lambda: _printed(stored("tuning")["workloads"]["compute-bound"]["printed"]),
     "fleet_example": lambda: _printed(stored("fleet")["printed"]),
     "speed_ups": lambda: against("speed_ups", "default"),

@@ -7,18 +7,19 @@ import os
 import sys
 import tempfile
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 
 import fire
 import torch
 from stored import store
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 from training_scripts import BATCH, KINDS, PERIOD
 
 import ignite_bench
-from ignite_bench.experiments.trials import in_turn
 from ignite_bench.runner.watching.hooks import Hooks, Orders
 
 SCRIPT = Path(__file__).with_name("training_scripts.py").resolve()
@@ -32,22 +33,31 @@ def over_the_truth(kind: str, ranks: int) -> float:
     return result.summary["samples_per_second"] / (ranks * BATCH / PERIOD)
 
 
-def seconds_around_the_work(is_watched: bool, steps: int = 110) -> float:
-    """What a step takes besides 10 ms of products, which leave the caches as cold as real work would."""
+def seconds_added(rounds: int, steps: int = 200) -> list[float]:
+    """In each round, every other step has the hooks. 10 ms of products leave the caches as cold as real work would."""
     model, matrix = torch.nn.Linear(4, 1), torch.randn(384, 384)
-    optimizer, seconds = torch.optim.SGD(model.parameters()), []
-    folder = Path(tempfile.mkdtemp(dir="."))
-    with closing(Hooks(folder, Orders("", 10**6, 5))) if is_watched else nullcontext():
-        began = time.perf_counter()
-        for inputs, _ in DataLoader(TensorDataset(torch.ones(8 * steps, 4), torch.ones(8 * steps)), 8):
-            work_began = time.perf_counter()
-            while (work := time.perf_counter() - work_began) < 0.01:
-                matrix @ matrix
-            model.train()(inputs).sum().backward()
-            optimizer.step()
-            seconds.append((now := time.perf_counter()) - began - work)
-            began = now
-    return fmean(sorted(seconds[10:])[:-1])  # not the median, as only some steps report
+    optimizer, added = torch.optim.SGD(model.parameters()), []
+    places = [(_BaseDataLoaderIter, "__next__"), (torch.autograd, "backward"), (torch.nn.Module, "train")]
+    plain = [getattr(*place) for place in places], {}
+    with closing(Hooks(Path(tempfile.mkdtemp(dir=".")), Orders("", 10**6, 5))):
+        watched = [getattr(*place) for place in places], dict(_global_optimizer_post_hooks)
+        for _ in range(1 + rounds):
+            batches, seconds = iter(DataLoader(TensorDataset(torch.ones(8 * steps, 4), torch.ones(8 * steps)), 8)), []
+            for functions, hooks in (plain, watched) * (steps // 2):
+                for place, function in zip(places, functions, strict=True):
+                    setattr(*place, function)
+                _global_optimizer_post_hooks.clear()
+                _global_optimizer_post_hooks.update(hooks)
+                began = time.perf_counter()
+                inputs, _ = next(batches)
+                work_began = time.perf_counter()
+                while (work := time.perf_counter() - work_began) < 0.01:
+                    matrix @ matrix
+                model.train()(inputs).sum().backward()
+                optimizer.step()
+                seconds.append(time.perf_counter() - began - work)
+            added.append(fmean(seconds[1::2]) - fmean(seconds[::2]))  # not medians, as only some steps report
+    return added[1:]  # the first held the warm-up
 
 
 def race(planted: float) -> dict[str, object]:
@@ -58,13 +68,11 @@ def race(planted: float) -> dict[str, object]:
     return {"planted": planted, "gate": found.check(5).exit_code} | figures
 
 
-def main(output: str | None = None, rounds: int = 40, only_cost: bool = False) -> None:
+def main(output: str | None = None, rounds: int = 20, only_cost: bool = False) -> None:
     output, figures = output and str(Path(output).resolve()), {}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        figures["step_seconds"] = seconds = {"plain": [], "watched": []}
-        for _, name in in_turn(seconds, rounds):
-            seconds[name].append(seconds_around_the_work(name == "watched"))
+        figures["seconds_added"] = seconds_added(rounds)
         if not only_cost:
             figures["over_the_truth"] = {kind: [over_the_truth(kind, ranks) for ranks in (1, 2)] for kind in KINDS}
             figures["races"] = [race(planted) for planted in (0.1, 0)]

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -26,6 +27,8 @@ BRIEF = dict.fromkeys(("fp32", "amp", "run"), BRIEF_RUN) | {
     "bench": BRIEF_RUN | {"repeats": 1},
     "sweep": BRIEF_RUN | {"repeats": 1},
     "tune": {"batch_size": 4, "vary": "threads", "budget": 10},
+    "watch": {"steps": 2, "warmup_steps": 1},
+    "fit": {"batch_size": 4},
 }
 IN_THIS_PROCESS = "import pytest, single_process; single_process.install(pytest.MonkeyPatch())"
 # Each notebook, what its output must hold, and what makes it brief.
@@ -87,7 +90,7 @@ def made_brief(arguments):
     command, brief = arguments[0], dict(BRIEF.get(arguments[0], {}))
     if brief and "language-model" in arguments:
         brief |= {"model": "llama-tiny", "sequence_length": 16}
-    elif brief and "--workload" not in arguments:
+    elif brief and "--workload" not in arguments and command != "watch":
         brief["model"] = "small_models:tiny"
     if "--within" in arguments:
         brief = {name: value for name, value in brief.items() if name != "repeats"} | {"budget": 1}
@@ -98,6 +101,7 @@ def made_brief(arguments):
         if word.removeprefix("--") in brief:
             next(words)
         else:
+            word = word.replace(" examples/", f" {ROOT}/examples/")
             kept.append(word.removeprefix("/") if word.startswith("/data/") else word)
     return [command, *kept, *(f"--{name}={value}" for name, value in brief.items())]
 
@@ -110,6 +114,10 @@ def users_folder(monkeypatch):
     write_cifar(Path("data/cifar100"), "cifar100", train=256, test=10)
     for split in ("train", "val"):
         write_photos(Path("data/imagenet", split))
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+    for name in ("train.py", "old.py", "new.py", "main/train.py", "branch/train.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(ROOT / "examples/train.py")
     Path("data/text.txt").write_text(PAGES[0].read_text())
     # test_turns.py races real environments.
     monkeypatch.setattr(running, "other_interpreter", lambda *_: nullcontext())
@@ -145,6 +153,8 @@ def test_every_command_parses_as_written(source):
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         elif words[0] == "python3":
             assert (ROOT / words[1]).is_file()
+        elif words[:4] == [*PROGRAM, "watch"]:
+            assert parse(words[3:])
         elif words[0] != "pip":
             ours = [part.partition("-m ignite_bench")[2].split() for part in " ".join(words).split("&&")]
             assert all(arguments[0] == "--help" or "-h" in arguments or parse(arguments) for arguments in ours)

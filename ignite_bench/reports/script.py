@@ -54,7 +54,8 @@ def set_apart_rows(result: RunResult, script: Script) -> Rows:
 def work_rows(result: RunResult, script: Script) -> Rows:
     updates = few(list(map(_optimizer_words, script["optimizers"])), MOST_NAMED)
     passes, batches = script["backward_passes"], sum(each["per_step"] for each in script["loaders"])
-    step = f"{batches:.3g} batch{'' if batches == 1 else 'es'}, {passes:.3g} backward pass{'' if passes == 1 else 'es'}"
+    step = f"{batches:.3g} batch{'' if batches == 1 else 'es'}, " if batches else ""
+    step += f"{passes:.3g} backward pass{'' if passes == 1 else 'es'}"
     rows = [("A step", f"{step} and an update by {updates}")]
     rows += [("A batch", _loader_words(each)) for each in script["loaders"][:MOST_NAMED]]
     if not script["loaders"]:
@@ -75,6 +76,6 @@ def _optimizer_words(optimizer: SeenOptimizer) -> str:
 def _loader_words(loader: SeenLoader) -> str:
     size = f"{loader['batch_size']:,} " if loader["batch_size"] else ""
     length = f" of {loader['samples']:,} samples" if loader["samples"] else ""
-    shapes = " and ".join(map(str, loader["shapes"]))
-    source = f"{size}from a {loader['dataset']}{length}, with {units.count(loader['workers'], 'worker')}"
+    shapes = ", ".join(map(str, loader["shapes"]))
+    source = f"{size}from {loader['dataset']}{length}, with {units.count(loader['workers'], 'worker')}"
     return f"{source}; the first held {shapes}" if shapes else source

@@ -263,6 +263,11 @@ def test_a_frozen_part_under_autocast_leaves_the_precision_open():
     assert watched(loop(DataLoader(Slow(400), 4), body)).config["precision"] is None
 
 
+def test_a_new_loader_for_each_epoch_is_shown_once():
+    batches = itertools.chain.from_iterable(DataLoader(Slow(32), 4) for _ in range(9))
+    assert [each["per_step"] for each in watched(loop(batches)).script["loaders"]] == [pytest.approx(1)]
+
+
 def test_a_loader_within_a_dataset_is_not_counted():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):

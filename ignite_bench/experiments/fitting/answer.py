@@ -59,7 +59,7 @@ class Fit:
             f"The largest batch that would is {self.largest_batch:,}." if self.largest_batch else "No batch would."
         )
         answer = f"{'Yes, it would' if self.fits else 'No, it would not'} fit in {room}. {largest}"
-        blocks = [printable(f"{self.title} [estimated, not measured]")]
+        blocks = [wrapped(printable(self.title)) + "\n[estimated, not measured]"]
         blocks += [textwrap.indent(aligned(table), "  ") for table in tables if table.rows]
         blocks.append(wrapped(printable(answer)))
         if self.remedies:

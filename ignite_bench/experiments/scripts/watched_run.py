@@ -27,7 +27,7 @@ from ignite_bench.results.recorder import StepRecorder
 from ignite_bench.results.records import Status
 from ignite_bench.results.result import RunResult
 from ignite_bench.runner.watching.account import waits_for_workers, write_account
-from ignite_bench.runner.watching.messages import Orders
+from ignite_bench.runner.watching.messages import REPORT_SECONDS, Orders
 from ignite_bench.runner.watching.reading import ProcessLog
 
 SAVE_SECONDS, CHECK_SECONDS = 10, 3
@@ -71,7 +71,8 @@ class WatchedRun:
 
     def start(self, takes_turns: bool) -> None:
         options = self._options
-        orders = Orders(str(PACKAGE), options.steps, options.warmup_steps, takes_turns, options.profile)
+        report_seconds = min(REPORT_SECONDS, options.timeout / 10)
+        orders = Orders(str(PACKAGE), options.steps, options.warmup_steps, takes_turns, options.profile, report_seconds)
         self._processes = ScriptProcesses(self._command, orders, options.show_output)
         self._cleanup.callback(self._processes.close)
         self._saved_at = self._checked_at = time.monotonic()

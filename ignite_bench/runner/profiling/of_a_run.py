@@ -37,7 +37,7 @@ def add_profile(learner: Learner, result: ResultBuilder) -> None:
                 if number == 1 and learner.settings.retain_heap:
                     # The profiler's records pin the gaps in the heap. It would grow in every step, on their clock.
                     growth = psutil.Process().memory_info().rss - resident
-                    grow_retained_heap(min(2 * PROFILED_STEPS * growth, available_memory() // 4 // ranks))
+                    grow_retained_heap(min(max(PROFILED_STEPS * growth, resident), available_memory() // 4 // ranks))
                 profiler.send(number % len(learner.feed) != 0)  # else it has started an epoch
         except StopIteration as end:
             profile = from_all_ranks(end.value)[0]

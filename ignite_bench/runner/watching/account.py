@@ -137,18 +137,19 @@ def _work(logs: Sequence[ProcessLog], steps: Sequence[Step]) -> Record:
     updates = Counter[tuple[Any, ...]]()  # a script may make the same optimizer anew
     for step in own:
         updates.update(tuple(log.optimizers[number].values()) for number in step.raw.optimizers)
-    loaders = Counter(batch.loader for step in own for batch in step.batches)
     shown = ("dataset", "samples", "batch_size", "workers", "shapes")
+    loaders: dict[tuple[Any, ...], Record] = {}  # and the same loader for each epoch
+    for number, count in Counter(batch.loader for step in own for batch in step.batches).items():
+        facts = {name: log.loaders[number][name] for name in shown}
+        same = loaders.setdefault(tuple(facts[name] for name in shown[:-1]), facts | {"per_step": 0.0})
+        same["per_step"] += count / len(own)
     tokens = [rank.count("tokens") for step in steps for rank in step]
     return {
         "optimizers": [
             {"name": name, "parameters": parameters, "per_step": count / len(own)}
             for (name, parameters), count in updates.items()
         ],
-        "loaders": [
-            {name: log.loaders[number][name] for name in shown} | {"per_step": count / len(own)}
-            for number, count in loaders.items()
-        ],
+        "loaders": list(loaders.values()),
         "backward_passes": fmean(step.raw.backward_passes for step in own),
         "tokens": None if None in tokens else sum(filter(None, tokens)) or None,
     }

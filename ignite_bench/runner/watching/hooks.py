@@ -90,7 +90,7 @@ class Hooks:
     def _wrap(self, owner: object, name: str, watcher: Callable[..., Any]) -> None:
         """`watcher` gets the original, and then its arguments."""
         original = getattr(owner, name)
-        self._replace(owner, name, functools.wraps(original)(_never_compiled(functools.partial(watcher, original))))
+        self._replace(owner, name, functools.wraps(original)(_never_compiled(watcher, original)))
 
     def _new_iterator(self, original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
         original(iterator, *args, **kwargs)
@@ -151,13 +151,13 @@ class Hooks:
         self.probe.send({"error": " ".join(traceback.format_exc().splitlines()[-3:])})
 
 
-def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _never_compiled(function: Callable[..., Any], *first: object) -> Callable[..., Any]:
     """torch.compiler.disable would import the compiler at once, and cost more than the function."""
     disabled = _disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _is_within_compile():
-            return disabled(*args, **kwargs)
-        return function(*args, **kwargs)
+            return disabled(*first, *args, **kwargs)
+        return function(*first, *args, **kwargs)
 
     return wrapper

@@ -1,7 +1,7 @@
 """What passes between `watch` and the processes of its command, through the files of one folder.
 
-Each process that steps an optimizer appends lines of JSON to PID.log. A line is one WatchedStep under "step", or facts
-about the process that add to the earlier ones.
+Each process that steps an optimizer appends lines of JSON to PID.log. A line is some WatchedSteps under "steps", or
+facts about the process that add to the earlier ones.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,7 @@ END = "end"  # there once the processes that have finished should exit
 WARM_UP = "warm-up-"  # followed by the number of steps that a process needs
 
 USUAL_WARMUP_STEPS = 10
+REPORT_SECONDS = 2.0  # between reports of measured steps, as each costs most of a millisecond
 
 
 class Orders(NamedTuple):
@@ -21,6 +22,7 @@ class Orders(NamedTuple):
     warmup_steps: int | None
     takes_turns: bool = False
     profiles: bool = False
+    report_seconds: float = REPORT_SECONDS
 
 
 class Fetch(NamedTuple):

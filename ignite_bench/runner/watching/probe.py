@@ -27,8 +27,7 @@ from ignite_bench.runner.watching.inspection import Loader, Products
 from ignite_bench.runner.watching.messages import BELL, END, NO_TURNS, USUAL_WARMUP_STEPS, WARM_UP, Orders
 
 HOST = clock.HostClock()
-REPORT_SECONDS = 0.5
-Mark = tuple[Any, float]  # on the device, and the host's time when it was set
+Mark = Any  # on the device
 
 
 class _Step:
@@ -37,8 +36,8 @@ class _Step:
     backward_passes, calls_eval, starting_seconds, compile_seconds = 0, False, 0.0, 0.0
     saving_seconds: float | None = None
 
-    def __init__(self, start: Mark) -> None:
-        self.marks = [start]
+    def __init__(self, start: Mark, now: float) -> None:
+        self.marks = [(start, now)]  # each with the host's time when it was set
         self.fetches: list[tuple[Any, ...]] = []  # each ends with the two marks of its wait
         self.optimizers: list[int] = []
 
@@ -49,7 +48,7 @@ class Probe:
         self._log: int | None = None
         self._clock: clock.Clock = HOST  # until the first step shows the device
         self._device, self._is_on_gpu, self._thread = torch.device("cpu"), False, get_ident()
-        self._step, self._unread, self._lag, self._compiled = _Step(self._mark()), deque[_Step](), 0.0, 0.0
+        self._step, self._unread, self._lag, self._compiled = _Step(HOST.mark(), HOST.mark()), deque[_Step](), 0.0, 0.0
         self._steps, self._warmup_steps = 0, orders.warmup_steps or USUAL_WARMUP_STEPS
         self._last_step = self._turn_ends = math.inf
         self._report_at = -math.inf
@@ -65,7 +64,7 @@ class Probe:
         """None in another thread than the one that trains, and while a CUDA graph is captured."""
         if get_ident() != self._thread or (self._is_on_gpu and torch.cuda.is_current_stream_capturing()):
             return None
-        return self._mark()
+        return self._clock.mark()
 
     def note_iterator(self, iterator: Any, loader: Any) -> None:
         if loader not in self._by_loader:
@@ -76,7 +75,7 @@ class Probe:
 
     def note_batch(self, iterator: Any, batch: Any, asked: Mark | None) -> None:
         if known := self._iterators.get(id(iterator)):
-            given, (loader, number) = asked and self._mark(), known
+            given, (loader, number) = None if asked is None else self._clock.mark(), known
             if iterator._num_yielded == 1:  # with persistent workers, one object makes every pass
                 self._iterators[id(iterator)] = loader, (number := next(self._iterator_numbers))
             samples, tokens = loader.count(batch)
@@ -95,7 +94,7 @@ class Probe:
         self._step.backward_passes += 1
         self.is_evaluating = False
         if self._is_on_gpu and (mark := self.mark()):  # the host is now furthest ahead
-            self._step.marks.append(mark)
+            self._step.marks.append((mark, HOST.mark()))
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -122,11 +121,13 @@ class Probe:
         if self._stepped and number not in self._stepped:
             self._stepped.add(number)
             return
-        step.marks.append(end := self._mark())
-        self._step, self._stepped = _Step(end), {number}
+        end = self._clock.mark()
+        now = HOST.mark() if self._is_on_gpu else end
+        step.marks.append((end, now))
+        self._step, self._stepped = _Step(end, now), {number}
         self._unread.append(step)
         self._steps += 1
-        if end[1] >= self._report_at or self._steps >= self._last_step:
+        if now >= self._report_at or self._steps >= self._last_step:
             self._between_steps(optimizer)
 
     def send(self, *messages: dict[str, Any]) -> None:
@@ -161,22 +162,22 @@ class Probe:
         elif HOST.mark() >= self._turn_ends:
             self._wait_for_turn()
         if self.is_warm:
-            self._report_at = min(HOST.mark() + REPORT_SECONDS, self._turn_ends)
+            self._report_at = min(HOST.mark() + self._orders.report_seconds, self._turn_ends)
 
     def _report_steps(self) -> None:
-        between, messages = self._clock.seconds_between, []
+        between, steps = self._clock.seconds_between, []
         while self._unread and self._clock.has_reached(self._unread[0].marks[-1][0]):
             step, backlog = self._unread.popleft(), 0.0
-            for (start, set_before), (end, set_at) in pairwise(step.marks):
+            for (start, set_before), (end, set_at) in pairwise(step.marks) if self._is_on_gpu else ():
                 self._lag = max(0.0, self._lag + between(start, end) - (set_at - set_before))
                 backlog = max(backlog, self._lag)
-            fetches = [[*fetch, asked and between(asked[0], given[0])] for *fetch, asked, given in step.fetches]
+            fetches = [(*each[:-2], None if each[-1] is None else between(*each[-2:])) for each in step.fetches]
             seconds = between(step.marks[0][0], step.marks[-1][0])
             work = [fetches, step.optimizers, step.backward_passes, step.calls_eval, step.saving_seconds]
-            messages.append({"step": [seconds, *work, step.starting_seconds, step.compile_seconds, backlog]})
-        if messages:
+            steps.append([seconds, *work, step.starting_seconds, step.compile_seconds, backlog])
+        if steps:
             facts, self._unsent = self._unsent, []
-            self.send(*facts, *messages)
+            self.send(*facts, {"steps": steps})
 
     def _begin(self, optimizer: torch.optim.Optimizer, first: _Step) -> None:
         self._device, self._thread = self.products.device or inspection.device_of(optimizer), get_ident()
@@ -264,8 +265,4 @@ class Probe:
 
     def _restart_clock(self) -> None:
         self._catch_up()
-        self._step, self._lag = _Step(self._mark()), 0.0
-
-    def _mark(self) -> Mark:
-        mark = self._clock.mark()
-        return mark, HOST.mark() if self._is_on_gpu else mark
+        self._step, self._lag = _Step(self._clock.mark(), HOST.mark()), 0.0

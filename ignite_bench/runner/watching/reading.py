@@ -22,8 +22,8 @@ class ProcessLog:
     facts: dict[str, Any] = field(default_factory=dict)
 
     def add(self, message: dict[str, Any]) -> None:
-        if step := message.get("step"):
-            self.steps.append(WatchedStep(step[0], [Fetch(*each) for each in step[1]], *step[2:]))
+        if steps := message.get("steps"):
+            self.steps += [WatchedStep(step[0], [Fetch(*each) for each in step[1]], *step[2:]) for step in steps]
         elif optimizer := message.get("optimizer"):
             self.optimizers.append(optimizer)
         elif loader := message.get("loader"):
