@@ -18,6 +18,7 @@ from torch import nn
 import ignite_bench
 from ignite_bench import CheckpointError, ConfigError, ResultFileError, load
 from ignite_bench.cli.main import main, parse
+from ignite_bench.experiments import trials
 from ignite_bench.experiments.sweeps import checking, running
 from ignite_bench.experiments.sweeps.plan import Sweep
 from ignite_bench.experiments.sweeps.repeats import Repeats
@@ -243,7 +244,8 @@ def made_up_speeds(monkeypatch, speeds, seconds=0.0):
 
     monkeypatch.setattr(Repeats, "run", run)
     monkeypatch.setattr(running, "check_every_combination", lambda *_: [])
-    monkeypatch.setattr(running, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for module in (running, trials):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 
 
 def test_within_stops_at_the_first_repeat_whose_interval_is_narrow_enough(monkeypatch):

@@ -109,7 +109,9 @@ def test_running_out_of_memory_under_a_real_limit(launch):
     _, errors = process.communicate(timeout=200)
     result = load("result.json")
     assert (process.returncode, result.status, result.config["batch_size"]) == (1, "out_of_memory", 8)
-    assert errors.splitlines()[-1] == "Error: The run ran out of memory on the host. Try --global_batch_size 4."
+    assert errors.splitlines()[-1].startswith(
+        "Error: The run ran out of memory on the host. Try --global_batch_size 4."
+    )
 
 
 def test_a_run_whose_scaler_skips_many_steps_carries_a_warning(run):

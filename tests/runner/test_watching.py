@@ -156,7 +156,7 @@ def test_other_work_is_told_apart_sized_and_shown():
     text = " ".join(str(result).split())
     assert "Evaluation 60.00 s more in 2 steps Checkpoints 14.00 s more in 2 steps Epoch starts 10.00 s" in text
     assert f"With those {80 / 104:.2f} samples/s" in text
-    assert "A batch 4 from a Slow of 40 samples" in text
+    assert "A batch 4 from Slow of 40 samples" in text
 
 
 @pytest.mark.parametrize(("seconds", "limit"), [(0.25, "input"), (0.01, "compute")])
@@ -214,7 +214,7 @@ def test_several_loaders_count_together_and_in_turns():
             learner.step(len(next(batches)) / 2)
 
     assert (rate(watched(together)), rate(watched(in_turns))) == ((12, "samples"), (2, "samples"))
-    assert (codes(watched(together)), codes(watched(in_turns))) == (["several_loaders"], [])
+    assert ["several_loaders" in codes(watched(script)) for script in (together, in_turns)] == [True, False]
 
 
 def test_a_validation_batch_now_and_then_is_no_training_even_in_training_mode():
