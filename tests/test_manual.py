@@ -28,7 +28,7 @@ BRIEF = dict.fromkeys(("fp32", "amp", "run"), BRIEF_RUN) | {
     "sweep": BRIEF_RUN | {"repeats": 1},
     "tune": {"batch_size": 4, "vary": "threads", "budget": 10},
     "watch": {"steps": 2, "warmup_steps": 1},
-    "fit": {"batch_size": 4},
+    "fit": {"batch_size": 4, "memory_gb": 0.05},
 }
 IN_THIS_PROCESS = "import pytest, single_process; single_process.install(pytest.MonkeyPatch())"
 # Each notebook, what its output must hold, and what makes it brief.
