@@ -6,6 +6,8 @@ from typing import Any
 
 from ignite_bench.common.errors import ConfigError
 
+MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations", "other")
+
 
 def duration(seconds: float) -> str:
     """A measured time."""

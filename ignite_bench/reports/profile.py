@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from ignite_bench.common import units
 from ignite_bench.common.text import printable
+from ignite_bench.common.units import MEMORY_PARTS
 from ignite_bench.comparison.explanation import KINDS, Kind
 from ignite_bench.comparison.tables import Table
 from ignite_bench.reports.charts import COLOURS, WIDTH, as_svg, styled
 from ignite_bench.results.records import Memory, Profile, ProfileRow
 
-MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations", "other")
 NAME_LENGTH, MOST_NAMED, MOST_BARS = 48, 5, 8
 
 

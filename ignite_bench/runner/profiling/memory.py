@@ -14,9 +14,10 @@ from torch.optim.optimizer import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ignite_bench.common.units import MEMORY_PARTS
 from ignite_bench.runner.profiling.modules import ModuleTracker, Owner
+from ignite_bench.training.fused import weights_of
 
-PARTS = ("weights", "gradients", "optimizer", "activations", "other")
 MOST_MODULES = 10
 OUTSIDE = "(outside modules)"
 
@@ -74,7 +75,7 @@ class TensorMemory(TorchDispatchMode):
         lasting = {each for each in self._live.values() if each.part in ("weights", "optimizer") and changes[each] == 1}
         ordered = sorted(self._changes, key=lambda change: change[0] not in lasting)
         totals = list(accumulate(change for _, change in ordered))
-        parts = dict.fromkeys(PARTS, 0)
+        parts = dict.fromkeys(MEMORY_PARTS, 0)
         for storage, change in ordered[: totals.index(max(totals)) + 1] if totals else ():
             parts[storage.part] += change
         kept = Counter[str]()
@@ -151,8 +152,8 @@ class TensorMemory(TorchDispatchMode):
 
     def _label_state(self) -> None:
         modules = [module for module, owner in self._modules.by_module.items() if owner]
-        weights = [weight for module in modules for weight in module.parameters(recurse=False)]
-        weights += [weight for each in self._optimizers for group in each.param_groups for weight in group["params"]]
+        weights: list[Tensor] = [weight for module in modules for weight in module.parameters(recurse=False)]
+        weights += [weight for each in self._optimizers for weight in weights_of(each)]
         self._label([*weights, *(buffer for module in modules for buffer in module.buffers(recurse=False))], "weights")
         self._label([weight.grad for weight in weights if weight.is_leaf and weight.grad is not None], "gradients")
         states = tree_leaves([list(each.state.values()) for each in self._optimizers])

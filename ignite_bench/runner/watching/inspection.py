@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ignite_bench.machine.devices import device_name, takes_only_one_process
 from ignite_bench.machine.peak_rates import peak_rate
 from ignite_bench.runner.sample_counts import SampleCounter, announced_batch_size, length_of
+from ignite_bench.training.fused import weights_of
 
 PRODUCTS = ("MmBackward", "AddmmBackward", "BmmBackward", "BaddbmmBackward", "ConvolutionBackward")
 AMP = {"float16": "amp-fp16", "bfloat16": "amp-bf16"}
@@ -94,7 +95,7 @@ class Products:
                 self._kept_by_compiled.update(_name_of(each.dtype) for each in floats)
 
     def describe(self, optimizers: Iterable[torch.optim.Optimizer], tf32: Mapping[str, bool]) -> dict[str, Any]:
-        trained = {weight for optimizer in optimizers for weight in _weights_of(optimizer)}
+        trained = {weight for optimizer in optimizers for weight in weights_of(optimizer)}
         sizes = Counter[str]()
         for weight in trained:
             sizes[_name_of(weight.dtype)] += weight.numel()
@@ -131,12 +132,8 @@ def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
 def describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    return {"name": type(optimizer).__name__, "parameters": sum(weight.numel() for weight in _weights_of(optimizer))}
+    return {"name": type(optimizer).__name__, "parameters": sum(weight.numel() for weight in weights_of(optimizer))}
 
 
 def peak_for(precision: str | None, device: torch.device) -> dict[str, Any]:
@@ -145,7 +142,7 @@ def peak_for(precision: str | None, device: torch.device) -> dict[str, Any]:
 
 
 def device_of(optimizer: torch.optim.Optimizer) -> torch.device:
-    return next((weight.device for weight in _weights_of(optimizer)), torch.device("cpu"))
+    return next((weight.device for weight in weights_of(optimizer)), torch.device("cpu"))
 
 
 def backend() -> str | None:
