@@ -179,6 +179,8 @@ class Stages:
         self._report(waits=True)
         self._meters.close()
         send(self._folder, *self._sites_found(), self._measured())
+        if self._settings.takes_turns:  # or its profile and its exit would come before the others' last steps
+            self._wait_for_turn()
         if not self._settings.profiles:
             self._finish()
         queued = min(self._warmup_steps // 2, MOST_QUEUED)  # by default, warm-up is twice the workers' queue
