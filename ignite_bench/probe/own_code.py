@@ -6,6 +6,8 @@ place in the checkout instead. A Python environment within that tree is no part 
 
 from __future__ import annotations
 
+import filecmp
+import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +26,7 @@ class OwnCode:
             each for each in map(os.path.realpath, (sys.prefix, sys.base_prefix)) if not _lies_in(tree, each)
         ]
         sys.path[:] = [self._counterpart(entry) or entry if entry else entry for entry in sys.path]
+        self._compared, self._folder_counterpart = set[Path](), functools.cache(self._counterpart)
         sys.addaudithook(self._audit)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
@@ -76,11 +79,23 @@ class OwnCode:
         return None if os.path.realpath(own) == real else own
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """A file may also be run by its path, with no import."""
+        """A file may also be run or read by its path, with no import."""
         if event == "exec" and not _is_loading_the_probe():
             file = getattr(arguments[0], "co_filename", "")
             if self._counterpart(file) and Path(file).is_file():
                 self._report(file)
+        elif event == "open" and isinstance(arguments[0], str | os.PathLike):
+            path, is_read = Path(os.fsdecode(arguments[0])), arguments[2] & os.O_ACCMODE == os.O_RDONLY
+            if is_read and path.is_absolute() and self._differs(path):
+                self._report(str(path))
+
+    def _differs(self, file: Path) -> bool:
+        """From the revision's own. Data lies mostly in other or linked folders, and costs next to nothing here."""
+        if not self._folder_counterpart(str(file.parent)) or file in self._compared or _is_loading_the_probe():
+            return False
+        self._compared.add(file)  # first, as comparing opens it again
+        own = self._counterpart(str(file))
+        return bool(own and Path(own).is_file() and file.is_file() and not filecmp.cmp(file, own))
 
 
 def _lies_in(path: str, folder: str) -> bool:

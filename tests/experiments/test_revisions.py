@@ -168,6 +168,16 @@ def test_an_installed_copy_or_a_file_of_the_working_tree_is_refused_but_no_libra
     assert printed(".venv/bin/python x/other.py", "main") == ["library"]
 
 
+def test_a_file_that_is_read_by_its_whole_path_is_refused_if_the_revision_has_another(project):
+    script = f"import sys; print(open('{project}/' + sys.argv[1]).read())"
+    commit({"read.py": script, "same.yaml": "same", "edited.yaml": "old", ".gitignore": "data"})
+    write({"edited.yaml": "new", "data/labels.csv": "labels"})
+    assert printed("python read.py same.yaml; python read.py data/labels.csv", "main") == ["same", "labels"]
+    assert printed("python read.py edited.yaml", ".") == ["new"]
+    with pytest.raises(ignite_bench.ConfigError, match=r"project/edited\.yaml, and not the revision's own.*relative"):
+        ignite_bench.watch("python read.py edited.yaml", revisions="main")
+
+
 def test_untracked_code_runs_with_the_revisions_modules_and_hides_none_of_them():
     commit({"model.py": "print('old')", "only_then.py": ""})
     git("rm", "model.py", "only_then.py")

@@ -297,8 +297,9 @@ class ScriptTrial(Trial):
     def _ran_other_code(self, processes: ScriptProcesses) -> BenchError | None:
         for file in filter(None, (log.other_code for log in processes.logs.values())):
             return ConfigError(
-                f"`{self._subject.name}` ran {file}, and not the revision's own. Install the project with `pip install "
-                "-e .` or put its folder on PYTHONPATH, and name its files by paths relative to the current folder."
+                f"`{self._subject.name}` used {file}, and not the revision's own. Install the project with `pip "
+                "install -e .` or put its folder on PYTHONPATH, and name its files by paths relative to the current "
+                "folder."
             )
         return None
 
