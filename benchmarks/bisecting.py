@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from json import loads
 from pathlib import Path
@@ -158,13 +157,13 @@ def search(seed: int, slowdowns: int, steps: int) -> dict:
 
 
 def searches(slowdowns: int, count: int = 10, steps: int = 200, busy: bool = True, output: str | None = None) -> None:
-    """Two at once, and with `busy` beside a bursty neighbour. It goes on from those that `output` has."""
+    """With `busy`, they run beside a bursty neighbour. It goes on from those that `output` has."""
     earlier = loads(Path(output).read_text())["scripts"] if output and Path(output).exists() else {}
     found = earlier.get(str(slowdowns), [])
     seeds = range(100 * slowdowns + len(found), 100 * slowdowns + count)
-    with bursty_load() if busy else nullcontext(), ThreadPoolExecutor(2) as pool:
-        for figures in pool.map(lambda seed: search(seed, slowdowns, steps), seeds):
-            found.append(figures)
+    with bursty_load() if busy else nullcontext():
+        for seed in seeds:
+            found.append(search(seed, slowdowns, steps))
             add(output, str(slowdowns), found)
 
 

@@ -11,10 +11,12 @@ from made_up import line, sampled
 
 import ignite_bench
 from ignite_bench.cli.main import main
+from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments import turns
 from ignite_bench.experiments.revisions.answer import Slowdown
+from ignite_bench.experiments.revisions.pairs import loss_in
 from ignite_bench.experiments.revisions.repository import Repository
-from ignite_bench.experiments.revisions.search import Broken, OutOfTime, Search, Verdict
+from ignite_bench.experiments.revisions.search import Broken, Loss, OutOfTime, Search, Verdict
 from ignite_bench.experiments.scripts.subject import ScriptSubject
 from ignite_bench.results.builder import ResultBuilder
 
@@ -33,8 +35,9 @@ def git(*words):
     return subprocess.run(["git", *words], check=True, capture_output=True, text=True).stdout.split()
 
 
-def searched(made, losses, noise=0.0, seed=0, broken=(), races=10**6, misleads=lambda pair, repeat: 0):
-    """A race's noise is Student's with 3 degrees of freedom, as beside a neighbour."""
+def searched(made, losses, noise=0.0, seed=0, broken=(), races=10**6, misleads=lambda pair, repeat: 0, rare=()):
+    """A race's noise is Student's with 3 degrees of freedom, and a third of that in the quick steps, as beside a
+    neighbour. The losses of the commits in `rare` do not show in those steps."""
     draws, done = random.Random(seed), []
 
     def race(pair, repeat):
@@ -43,10 +46,12 @@ def searched(made, losses, noise=0.0, seed=0, broken=(), races=10**6, misleads=l
         if len(done) >= races:
             raise OutOfTime
         done.append(pair)
-        old, new = (sum(losses.get(each, 0) for each in made.ancestors[commit]) for commit in pair[:2])
-        return (
-            new - old + noise * draws.gauss(0, 1) / math.sqrt(draws.gammavariate(1.5, 2) / 3) + misleads(pair, repeat)
-        )
+        return Loss(measured(pair, repeat, noise, ()), measured(pair, repeat, noise / 3, rare))
+
+    def measured(pair, repeat, noise, unseen):
+        old, new = (sum(losses.get(each, 0) for each in made.ancestors[commit] - {*unseen}) for commit in pair[:2])
+        error = noise * draws.gauss(0, 1) / math.sqrt(draws.gammavariate(1.5, 2) / 3)
+        return new - old + error + misleads(pair, repeat)
 
     search = Search(Repository(), race, lambda text: None)
     search.verdict, search.races = search.run(made.commits[0], made.commits[-1]), len(done)
@@ -72,13 +77,43 @@ def test_any_commit_is_found_also_within_a_branch_or_as_a_merge(history):
         assert search.races <= 26
 
 
-def test_in_noise_no_wrong_commit_is_named_and_few_are_missed(history):
+@pytest.mark.parametrize(("noise", "is_rare"), [(0.035, False), (0.015, True)])
+def test_in_noise_no_wrong_commit_is_named_and_few_are_missed(noise, is_rare, history):
     made = history()
     culprits = [random.Random(seed).choice(made.commits[1:]) for seed in range(30)]
-    named = [searched(made, {each: 0.105}, 0.015, seed).named for seed, each in enumerate(culprits)]
+    rare = culprits if is_rare else ()
+    named = [searched(made, {each: 0.105}, noise, seed, rare=rare).named for seed, each in enumerate(culprits)]
     assert all(set(own) <= {each} for own, each in zip(named, culprits, strict=True))
     assert sum(map(len, named)) >= 28
-    assert [seed for seed in range(50) if searched(made, {}, 0.02, seed).findings] == []
+    assert [seed for seed in range(50) if searched(made, {}, noise, seed).named] == []
+
+
+def test_the_quick_steps_neither_hide_a_rare_cost_nor_convict_a_commit(history):
+    made = history()
+    first, second = git("rev-list", "--first-parent", "--reverse", "main")[5:25:10]
+    for rare in (first, second):
+        assert searched(made, {first: 0.1, second: 0.1}, rare=[rare]).named == [first, second]
+
+    def race(pair, repeat):
+        """The first commit spreads a rare cost over all steps, and loses nothing."""
+        added = made.ancestors[pair.new] - made.ancestors[pair.old]
+        return Loss(0.1 * (second in added), 0.1 * (first in added))
+
+    search = Search(Repository(), race, lambda text: None)
+    search.run(made.commits[0], made.commits[-1])
+    assert [(each.pair.new, each.doubt) for each in search.findings] == [(second, None)]
+
+
+def test_ends_that_understate_the_loss_are_raced_again(history):
+    made = history()
+    culprit = git("rev-list", "--first-parent", "main")[1]
+
+    def misleads(pair, repeat):
+        if pair[:2] == (made.commits[0], made.commits[-1]):
+            return -0.06 * (repeat < 3)
+        return 0.025 * (pair.old == made.commits[0] and not pair.confirms)
+
+    assert searched(made, {culprit: 0.1}, misleads=misleads).named == [culprit]
 
 
 @pytest.mark.parametrize("sizes", [(0.1, 0.1), (0.2, 0.09), (0.06, 0.15), (0.1, 0.1, 0.1)])
@@ -208,6 +243,15 @@ def test_the_command_names_the_commit_its_loss_and_its_line(history, runs, capsy
     [stored] = Path("runs").glob("*/answer.txt")
     assert f"{made.planted[0][:10]} lost 10.0% (95% interval" in stored.read_text()
     assert git("status", "--porcelain") == []
+
+
+def test_a_races_quick_steps_leave_out_a_burst_but_not_a_smaller_batch():
+    old, new = sampled(step=0.01), sampled(step=0.012)
+    new.step_seconds = [0.008] * 6 + [0.024] * 2
+    assert loss_in(*gather([[old], [new]])) == pytest.approx((math.log(1.2), math.log(0.8)))
+    new.epochs[0]["samples"] //= 2
+    new.summary["samples_per_second"] /= 2
+    assert loss_in(*gather([[old], [new]])) == pytest.approx((math.log(2.4), math.log(1.6)))
 
 
 def test_an_interrupted_search_repeats_no_finished_race(history, runs, tmp_path):

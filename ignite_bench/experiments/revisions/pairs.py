@@ -6,15 +6,18 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
+
+import numpy as np
 
 from ignite_bench.common.errors import BenchError, ConfigError, ResultFileError, RunError
 from ignite_bench.common.git import WORKING_TREE, name_of, short
 from ignite_bench.comparison.comparison import Comparison
 from ignite_bench.comparison.likeness import why_no_speed_up
-from ignite_bench.comparison.sides import overall_ratio
+from ignite_bench.comparison.sides import Side, overall_ratio, speed_ratio
 from ignite_bench.comparison.sources import gather, results_in_folder
 from ignite_bench.experiments.revisions.checkouts import Checkouts
-from ignite_bench.experiments.revisions.search import Broken, OutOfTime, Pair
+from ignite_bench.experiments.revisions.search import Broken, Loss, OutOfTime, Pair
 from ignite_bench.experiments.scripts.subject import ScriptSubject
 from ignite_bench.experiments.sweeps.folder import clear
 from ignite_bench.experiments.turns import run_group
@@ -24,6 +27,7 @@ from ignite_bench.results.records import SweepPlace
 from ignite_bench.results.result import RunResult
 
 PROFILED_REPEATS = 3  # of a confirmation
+QUICK_PERCENTILE = 25  # of the steps' times
 KEPT_CHECKOUTS = 4
 PAIR_FOLDER = re.compile("(race|confirmation)-[0-9a-f]{10}-([0-9a-f]{10}|tree)")
 
@@ -55,7 +59,7 @@ class PairRaces:
         self._shortest_seconds = 0.0
         self.warnings: list[str] = []
 
-    def loss(self, pair: Pair, repeat: int) -> float:
+    def loss(self, pair: Pair, repeat: int) -> Loss:
         """A failure in the very first race is the user's to see, with the script's output."""
         results = self._stored(pair, repeat) or self._measure(pair, repeat, raises=not self._have_run)
         old, new = gather(results)
@@ -65,7 +69,7 @@ class PairRaces:
             raise Broken(self._untried(pair), cause.partition(". ")[0])
         self._have_run |= {pair.old, pair.new}
         self._results.setdefault(pair, []).append(results)
-        return -math.log(overall_ratio(new, old).estimate.value)
+        return loss_in(old, new)
 
     def comparison(self, pair: Pair) -> Comparison | None:
         repeats = self._results.get(pair)
@@ -154,6 +158,17 @@ class PairRaces:
                 sequential=True,
             ),
         )
+
+
+def loss_in(old: Side, new: Side) -> Loss:
+    # By way of the rate, as a step of one commit may do more work than a step of the other.
+    quick_ratio = speed_ratio(new, old).estimate.value * _quick_share(old.typical) / _quick_share(new.typical)
+    return Loss(-math.log(overall_ratio(new, old).estimate.value), -math.log(quick_ratio))
+
+
+def _quick_share(run: RunResult) -> float:
+    """The time of a quick step, as a share of the mean."""
+    return float(np.percentile(run.step_seconds, QUICK_PERCENTILE)) / fmean(run.step_seconds)
 
 
 def _running_alone(subjects: list[ScriptSubject]) -> Callable[[int], RunResult | None]:

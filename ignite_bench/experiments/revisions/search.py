@@ -1,11 +1,14 @@
 """Finding the commits that made a script slower. It decides only by races of two commits against each other.
 
 A loss is the logarithm of the older commit's speed over the newer one's, so that losses add up along a history.
+Other work on the machine only ever lengthens a step, so the loss in the quicker steps is far less noisy than the whole.
+It may miss a cost that is rare, and so it only steers the search. Every verdict and figure is of the whole.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from statistics import fmean, median, variance
@@ -17,9 +20,10 @@ from ignite_bench.experiments.race import FEWEST_SEQUENTIAL_REPEATS
 
 SMALLEST_LOSS = 0.03  # that is looked for
 SHOWN_LOSS = 0.01  # which a loss's interval must exceed, as two checkouts of the same code can differ by less
-MOST_REPEATS, MOST_REPEATS_OF_A_PROBE = 12, 6
+MOST_REPEATS, MOST_REPEATS_OF_A_LIKELY_LOSS, MOST_REPEATS_OF_A_PROBE = 12, 24, 6
 # If a culprit is not confirmed, a probe has misled. The search then starts again with more repeats of each.
 FEWEST_REPEATS_OF_A_PROBE = (1, 3, 6)
+FEWEST_REPEATS_OF_A_RARE_COST = 8  # which the quick steps do not show
 PROBE_LEVEL, LEAST_NOISE = 0.9, 0.005
 FURTHER_LOSS = 0.25  # of a range's loss; beside a culprit, no smaller one is looked for
 EARLIER_BASES = 3  # that may stand for the start of a branch, if that fails
@@ -38,6 +42,13 @@ class Pair(NamedTuple):
     old: str
     new: str
     confirms: bool = False  # with runs of its own, since those of the search chose it
+
+
+class Loss(NamedTuple):
+    """In one race."""
+
+    overall: float
+    in_quick_steps: float
 
 
 class Verdict(Enum):
@@ -75,14 +86,26 @@ class Finding:
     merges: tuple[str, ...] = ()  # that brought it in, the outermost first
 
 
+class Losses(dict[Pair, list[float]]):
+    """Of each repeat, by one measure."""
+
+    def margin(self, count: int, level: float) -> float:
+        """Of the mean of so many repeats, by the noise of all races so far."""
+        repeated = [losses for losses in self.values() if len(losses) > 1]
+        freedom = sum(len(losses) - 1 for losses in repeated)
+        noise = sum((len(losses) - 1) * variance(losses) for losses in repeated) / freedom
+        return student_factor(freedom, level) * max(math.sqrt(noise), LEAST_NOISE) / math.sqrt(count)
+
+
 @dataclass
 class Search:
     history: History
-    race: Callable[[Pair, int], float]  # the loss in the repeat of that number. It may raise Broken and OutOfTime.
+    race: Callable[[Pair, int], Loss]  # the repeat of that number. It may raise Broken and OutOfTime.
     say: Callable[[str], object]
     findings: list[Finding] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # commits, with the causes
-    losses: dict[Pair, list[float]] = field(default_factory=dict)
+    losses: Losses = field(default_factory=Losses)
+    quick_losses: Losses = field(default_factory=Losses)
     is_out_of_time: bool = False
 
     def run(self, good: str, bad: str) -> Verdict:
@@ -100,13 +123,16 @@ class Search:
     def _explain(self, path: Sequence[str], merges: tuple[str, ...]) -> list[Finding]:
         """The last commit of the path is shown to be slower than the first."""
         whole = Pair(path[0], path[-1])
-        for fewest in FEWEST_REPEATS_OF_A_PROBE:
-            old, new, size = self._narrow(path, fewest)
+        for guide, fewest in self._attempts(whole):
+            old, new, size = self._narrow(path, guide, fewest)
             part = path[old : new + 1]
             if self.is_out_of_time:
                 return [Finding(Pair(part[0], part[-1]), self.loss(Pair(part[0], part[-1])), OUT_OF_TIME, merges)]
+            if fewest == 1 and not self._are_skipped(part[1:-1]):  # single races do not show that a loss is spread
+                continue
             pair = Pair(part[0], part[-1], confirms=True)
             self.say(f"Confirming {name_of(pair.new)} against {name_of(pair.old)}")
+            size = min(size, fmean(self.losses[whole]))
             verdict = self._judge(pair, max(size / 2, SMALLEST_LOSS), FEWEST_SEQUENTIAL_REPEATS)
             if verdict is Verdict.SLOWER:
                 least = max(FURTHER_LOSS * fmean(self.losses[whole]), SMALLEST_LOSS)
@@ -119,6 +145,14 @@ class Search:
                 return [Finding(pair, None, OUT_OF_TIME, merges)]
         return [Finding(whole, self.loss(whole), NOT_CONFIRMED, merges)]
 
+    def _attempts(self, whole: Pair) -> list[tuple[Losses, int]]:
+        """What steers each search of the range, and the fewest repeats of its probes."""
+        attempts = [(self.losses, fewest) for fewest in FEWEST_REPEATS_OF_A_PROBE]
+        shown = mean(self.losses[whole], SEQUENTIAL_LEVEL).low or 0
+        if self._quick_steps_lost(whole, max(shown / 2, SMALLEST_LOSS)):
+            return [*((self.quick_losses, fewest) for fewest in FEWEST_REPEATS_OF_A_PROBE[:2]), *attempts[1:]]
+        return attempts
+
     def _after_reverts(self, findings: Sequence[Finding], path: Sequence[str]) -> Sequence[str]:
         """The part of the path that has them all. Over the whole, a revert would hide a later loss of the same size."""
         for revert in filter(None, (self.history.revert_of(each.pair.new, path[-1]) for each in findings)):
@@ -126,21 +160,24 @@ class Search:
             path = path[place:]
         return path
 
-    def _narrow(self, path: Sequence[str], fewest: int) -> tuple[int, int, float]:
+    def _narrow(self, path: Sequence[str], guide: Losses, fewest: int) -> tuple[int, int, float]:
         """The places between which the larger part of the loss lies, and its size."""
-        old, new, size = 0, len(path) - 1, fmean(self.losses[Pair(path[0], path[-1])])
+        old, new, whole = 0, len(path) - 1, Pair(path[0], path[-1])
+        with suppress(OutOfTime):
+            while len(guide[whole]) < 2 * fewest:  # each probe is judged by this size, which may have misled
+                self._repeat(whole)
+        size = fmean(guide[whole])
         while runnable := [place for place in range(old + 1, new) if path[place] not in self.skipped]:
             probe = min(runnable, key=lambda place: abs(2 * place - old - new))
             self.say(f"{new - old} commits are left. Racing {name_of(path[probe])} against {name_of(path[old])}")
             try:
-                loss, margin = self._probe(Pair(path[old], path[probe]), size, fewest)
+                loss, margin = self._probe(Pair(path[old], path[probe]), guide, size, fewest)
             except Broken as broken:
                 if broken.commit != path[probe]:
                     raise
                 self._skip(broken)
                 continue
             except OutOfTime:
-                self.is_out_of_time = True
                 break
             is_before = loss >= size / 2
             part = loss if is_before else size - loss
@@ -151,34 +188,47 @@ class Search:
             old, new = (old, probe) if is_before else (probe, new)
         return old, new, size
 
-    def _probe(self, pair: Pair, size: float, fewest: int) -> tuple[float, float]:
+    def _probe(self, pair: Pair, guide: Losses, size: float, fewest: int) -> tuple[float, float]:
         """Its loss and the margin of that, once the half that seems to hold more of `size` is sure to hold some."""
         while True:
             # A confirmation that has failed is evidence too. The median keeps one disturbed race from deciding.
-            losses = [*self.losses.get(pair, ()), *self.losses.get(pair._replace(confirms=True), ())]
+            losses = [*guide.get(pair, ()), *guide.get(pair._replace(confirms=True), ())]
             if count := len(losses):
-                loss, margin = median(losses), self._margin(count, PROBE_LEVEL)
+                loss, margin = median(losses), guide.margin(count, PROBE_LEVEL)
                 is_clear = max(loss, size - loss) > 2 * margin
                 if count >= fewest and (is_clear or count >= MOST_REPEATS_OF_A_PROBE):
                     return loss, margin
             self._repeat(pair)
 
     def _judge(self, pair: Pair, least: float, fewest: int, most: int = MOST_REPEATS) -> Verdict:
-        """SAME if it has not lost `least`. A loss must be shown by the pair's own repeats."""
+        """SAME if it has not lost `least`. A loss must be shown by its own repeats, and a likely one gets more."""
         while True:
             count = len(self.losses.get(pair, ()))
             if count >= fewest and (loss := self.loss(pair)):
-                if count >= FEWEST_SEQUENTIAL_REPEATS and (loss.low or 0) > SHOWN_LOSS:
+                if self._is_shown(pair, loss):
                     return Verdict.SLOWER
-                if loss.value + self._margin(count, SEQUENTIAL_LEVEL) < least:
+                if loss.value + self.losses.margin(count, SEQUENTIAL_LEVEL) < least:
                     return Verdict.SAME
-            if count >= most:
+            if count >= MOST_REPEATS_OF_A_LIKELY_LOSS or (count >= most and not self._seems_slower(pair, least)):
                 return Verdict.UNCLEAR
             try:
                 self._repeat(pair)
             except OutOfTime:
-                self.is_out_of_time = True
                 return Verdict.UNCLEAR
+
+    def _is_shown(self, pair: Pair, loss: Estimate) -> bool:
+        """A few races can agree by chance, which seldom holds for their quick steps too."""
+        count = len(self.losses[pair])
+        if count < FEWEST_SEQUENTIAL_REPEATS or (loss.low or 0) <= SHOWN_LOSS:
+            return False
+        return count >= FEWEST_REPEATS_OF_A_RARE_COST or self._quick_steps_lost(pair, loss.value / 2)
+
+    def _seems_slower(self, pair: Pair, least: float) -> bool:
+        return pair in self.losses and (fmean(self.losses[pair]) > least or self._quick_steps_lost(pair, least))
+
+    def _quick_steps_lost(self, pair: Pair, least: float) -> bool:
+        loss, margin = fmean(self.quick_losses[pair]), self.quick_losses.margin(len(self.losses[pair]), PROBE_LEVEL)
+        return loss > least and loss - margin > SHOWN_LOSS
 
     def _beside(self, path: Sequence[str], least: float, is_explained: bool, merges: tuple[str, ...]) -> list[Finding]:
         """Any further loss, in the commits before or after a culprit."""
@@ -193,21 +243,18 @@ class Search:
                 raise
             self._skip(broken)
             return self._beside(path[1:], least, is_explained, merges)
-        seems_slower = (loss := self.loss(pair)) is not None and loss.value > least
-        if verdict is Verdict.UNCLEAR and seems_slower:
-            verdict = self._judge(pair, least, 1)
-            seems_slower = fmean(self.losses[pair]) > least
         if verdict is Verdict.SLOWER:
             return self._explain(path, merges)
-        if verdict is Verdict.UNCLEAR and (seems_slower or (self.is_out_of_time and not is_explained)):
+        if verdict is Verdict.UNCLEAR and (
+            self._seems_slower(pair, least) or (self.is_out_of_time and not is_explained)
+        ):
             return [Finding(pair, None, OUT_OF_TIME if self.is_out_of_time else TOO_NOISY, merges)]
         return []
 
     def _within(self, pair: Pair, part: Sequence[str], merges: tuple[str, ...]) -> list[Finding]:
         """A merge is the culprit only if none of its branches is slower by itself."""
         if len(part) > 2:
-            are_skipped = all(commit in self.skipped for commit in part[1:-1])
-            return [Finding(pair, self.loss(pair), CANNOT_RUN if are_skipped else SPREAD, merges)]
+            return [Finding(pair, self.loss(pair), CANNOT_RUN if self._are_skipped(part[1:-1]) else SPREAD, merges)]
         findings: list[Finding] = []
         doubt: str | None = None
         left = fmean(self.losses[pair])
@@ -222,7 +269,7 @@ class Search:
                 left -= fmean(self.losses[Pair(path[0], path[-1])])
             elif verdict is Verdict.UNCLEAR or path[-1] != tip:
                 doubt = OUT_OF_TIME if self.is_out_of_time else IN_A_BRANCH
-        if findings and left > least:
+        if findings and left - self.losses.margin(len(self.losses[pair]), PROBE_LEVEL) > least:
             findings.append(Finding(pair, self.loss(pair), PARTLY_IN_A_BRANCH, merges))
         return findings or [Finding(pair, self.loss(pair), doubt, merges)]
 
@@ -250,16 +297,17 @@ class Search:
     def _repeat(self, pair: Pair) -> None:
         if self.is_out_of_time:
             raise OutOfTime
-        loss = self.race(pair, len(self.losses.get(pair, ())))
-        self.losses.setdefault(pair, []).append(loss)
-        self.say(f"  {math.exp(-loss):.3f} times the speed")
+        try:
+            overall, quick = self.race(pair, len(self.losses.get(pair, ())))
+        except OutOfTime:
+            self.is_out_of_time = True
+            raise
+        self.losses.setdefault(pair, []).append(overall)
+        self.quick_losses.setdefault(pair, []).append(quick)
+        self.say(f"  {math.exp(-overall):.3f} times the speed, and {math.exp(-quick):.3f} in the quicker steps")
 
-    def _margin(self, count: int, level: float) -> float:
-        """Of the mean of so many repeats, by the noise of all races so far."""
-        repeated = [losses for losses in self.losses.values() if len(losses) > 1]
-        freedom = sum(len(losses) - 1 for losses in repeated)
-        noise = sum((len(losses) - 1) * variance(losses) for losses in repeated) / freedom
-        return student_factor(freedom, level) * max(math.sqrt(noise), LEAST_NOISE) / math.sqrt(count)
+    def _are_skipped(self, commits: Sequence[str]) -> bool:
+        return all(commit in self.skipped for commit in commits)
 
     def _skip(self, broken: Broken) -> None:
         self.skipped[broken.commit] = broken.cause
