@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from ignite_bench.common import units
 from ignite_bench.options.config import StoredOptions
-from ignite_bench.results.limits import launch_remedy
+from ignite_bench.results.limits import BLOCKED_SHARE, launch_remedy
 from ignite_bench.results.records import Record
 
 # Input or communication is called the limit once it takes this share of a step. Less is hard to tell from noise.
@@ -21,6 +21,7 @@ class Parts:
     loader_seconds: float
     resident_seconds: float  # the step on a batch that is already on the device
     solo_seconds: float  # the same without gradient sync
+    blocked_seconds: float = 0  # of those, on a CPU: asleep, or waiting for storage, the network or a lock
     flops_per_step: float | None  # on one rank; None if they could not all be counted
     matrix_flops_per_second: float
     waited_for_launches: bool = False  # as the run's backlog showed
@@ -45,7 +46,11 @@ def diagnose(
     # The step's own products show that the device reaches at least their rate.
     parts = replace(parts, matrix_flops_per_second=max(parts.matrix_flops_per_second, achieved))
     use = achieved / parts.matrix_flops_per_second
-    if max(waiting, communication) < LIMITING_SHARE * parts.run_seconds:
+    if parts.blocked_seconds >= max(BLOCKED_SHARE * parts.solo_seconds, waiting, communication):
+        verdict, remedy = "wait", f"Without the {units.duration(parts.blocked_seconds)} for which the step is blocked"
+        seconds = max(parts.resident_seconds - parts.blocked_seconds + waiting, parts.loader_seconds)
+        advice = "--profile, which names the line that sleeps or waits for storage, the network or a lock"
+    elif max(waiting, communication) < LIMITING_SHARE * parts.run_seconds:
         verdict, remedy = "compute", "With all arithmetic at the matrix-product rate"
         ideal = use * parts.solo_seconds + communication + waiting
         seconds, advice = max(ideal, parts.loader_seconds), _for_compute(options, means, use)

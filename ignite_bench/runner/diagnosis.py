@@ -2,10 +2,11 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from ignite.engine import Engine
@@ -17,6 +18,7 @@ from ignite_bench.handlers.timers import EpochTimer
 from ignite_bench.machine.devices import has_half_hardware
 from ignite_bench.machine.peak_rates import matrix_rate
 from ignite_bench.machine.resources import RankShare
+from ignite_bench.machine.sampler import seconds_runnable
 from ignite_bench.options.precisions import AMP_BY_DEVICE_TYPE, PRECISIONS
 from ignite_bench.results.diagnosis import Means, Parts, diagnose
 from ignite_bench.results.labels import unit_of
@@ -34,12 +36,17 @@ BATCHES_PER_WORKER = 8  # enough that the wait for the first counts for little
 QUICK_STEP_SECONDS = 1
 
 
+class MeanStep(NamedTuple):
+    seconds: float
+    blocked_seconds: float  # in which the thread neither ran nor was ready to
+
+
 def time_the_parts(learner: Learner, share: RankShare, run: RunResult) -> Record:
     options, device = run.options, share.device
     loader, run_seconds = learner.feed, statistics.fmean(run.step_seconds)
     steps = min(math.ceil(SECONDS_PER_PART / run_seconds), MOST_STEPS)
     batches = max(steps, BATCHES_PER_WORKER * max(from_all_ranks(options.num_workers)), ROUNDS)
-    loader_seconds = _mean_step(lambda engine, batch: None, later_epochs(loader), batches, device)
+    loader_seconds = _mean_step(lambda engine, batch: None, later_epochs(loader), batches, device).seconds
     batch = next(iter(loader))
     loader.source.settle()
 
@@ -57,11 +64,14 @@ def time_the_parts(learner: Learner, share: RankShare, run: RunResult) -> Record
         matrix_flops_per_second = min(from_all_ranks(matrix_rate(arithmetic["number_type"], device)))
     else:
         matrix_flops_per_second = arithmetic["peak_flops_per_second"] / run.world_size
+    # A host also blocks while it waits for a GPU or for another rank, which is no idle time.
+    computes_alone = device.type == "cpu" and not (learner.sync.has_ranks and (options.sync_bn or not solo))
     parts = Parts(
         run_seconds=run_seconds,
         loader_seconds=loader_seconds,
-        resident_seconds=statistics.fmean(resident),
-        solo_seconds=statistics.fmean(solo or resident),
+        resident_seconds=statistics.fmean(each.seconds for each in resident),
+        solo_seconds=statistics.fmean(each.seconds for each in solo or resident),
+        blocked_seconds=min(each.blocked_seconds for each in solo or resident) if computes_alone else 0,
         flops_per_step=flops,
         matrix_flops_per_second=matrix_flops_per_second,
         waited_for_launches=run.summary.get("limited_by") == "launches",
@@ -85,12 +95,15 @@ def later_epochs(loader: Feed) -> Iterator[MicroBatches]:
 
 def _mean_step(
     step: Callable[[Engine, MicroBatches], object], batches: Iterable[MicroBatches], steps: int, device: torch.device
-) -> float:
+) -> MeanStep:
     engine = quiet_engine(step)
     timer = EpochTimer(device, batch_size=lambda batch: 0).attach(engine)
     barrier()
+    began, runnable = time.perf_counter(), seconds_runnable()
     engine.run(batches, epoch_length=steps)
-    return max(from_all_ranks(timer.epochs[0].seconds)) / steps
+    blocked = max(time.perf_counter() - began - (seconds_runnable() - runnable), 0)
+    seconds, blocked = max(from_all_ranks((timer.epochs[0].seconds, blocked)))
+    return MeanStep(seconds / steps, min(blocked, seconds) / steps)
 
 
 def time_the_gradients(learner: Learner, step_seconds: float) -> Gradients | None:

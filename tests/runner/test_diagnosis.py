@@ -58,6 +58,9 @@ def test_only_what_is_executed_is_counted():
         ((4, 0.1, 4, 1), "communication-bound", 1, "--sync fp16"),
         ((4, 3, 4, 1), "communication-bound", 3, "--sync fp16"),  # then the loader is the limit
         ((1, 0.1, 1, 1), "compute-bound", 0.5, "--precision amp"),
+        ((1, 0.1, 1, 1, 0.2), "compute-bound", 0.5, "--precision amp"),
+        ((1, 0.1, 1, 1, 0.4), "wait-bound", 0.6, "--profile"),
+        ((4, 3.9, 1, 1, 0.4), "input-bound", 1, "--num_workers 4"),
         (
             (1.5, 0.01, 1, 1),
             "compute-bound",
@@ -67,7 +70,8 @@ def test_only_what_is_executed_is_counted():
     ],
 )
 def test_verdicts(seconds, verdict, predicted_seconds, flag):
-    named = dict(zip(("run_seconds", "loader_seconds", "resident_seconds", "solo_seconds"), seconds, strict=True))
+    names = "run_seconds", "loader_seconds", "resident_seconds", "solo_seconds", "blocked_seconds"
+    named = dict(zip(names, seconds, strict=False))
     config = dict.fromkeys(("emulate", "stock", "resident_data", "sync_bn"))
     config |= {"global_batch_size": 12, "backend": "nccl", "sync": "allreduce", "num_workers": 2, "precision": "fp32"}
     means = Means(cores=8, has_half_hardware=True, data_can_be_resident=False)
@@ -101,11 +105,16 @@ def test_a_slow_loader_is_found_and_the_run_is_unchanged(run, monkeypatch):
     finish = ResidentPipeline._resize
     monkeypatch.setattr(ResidentPipeline, "_resize", lambda *args: time.sleep(0.15) or finish(*args))
     slowed, undiagnosed = run(model=sleepy, diagnose=True), run(model=tiny, evaluate="end")
-    assert (plain.diagnosis["verdict"], slowed.diagnosis["verdict"]) == ("compute-bound", "input-bound")
+    assert (plain.diagnosis["verdict"], slowed.diagnosis["verdict"]) == ("wait-bound", "input-bound")
+    assert plain.diagnosis["blocked_seconds"] >= 0.045
     assert slowed.diagnosis["loader_seconds"] >= 0.15
     assert slowed.diagnosis["resident_seconds"] >= 0.05
     assert (plain.step_losses, plain.metrics) == (undiagnosed.step_losses, undiagnosed.metrics)
     assert "Diagnosis: input-bound" in format_summary(slowed)
+
+
+def test_a_step_that_computes_is_not_called_waiting(run):
+    assert run(model="resnet18", threads=1, diagnose=True).diagnosis["verdict"] == "compute-bound"
 
 
 def test_the_loader_alone_is_timed_on_new_images_also_with_short_epochs(run, monkeypatch):
