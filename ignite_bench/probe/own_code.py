@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 LEAST_SHARE_OF_MODULES = 0.5  # that another copy of a package has in common with it
+# Beyond so many files or bytes it is data, and comparing that would lengthen the steps.
+MOST_OPENED, LARGEST_COMPARED = 100, 2**20
 
 
 class OwnCode:
@@ -26,7 +28,8 @@ class OwnCode:
             each for each in map(os.path.realpath, (sys.prefix, sys.base_prefix)) if not _lies_in(tree, each)
         ]
         sys.path[:] = [self._counterpart(entry) or entry if entry else entry for entry in sys.path]
-        self._compared, self._folder_counterpart = set[Path](), functools.cache(self._counterpart)
+        self._opened: set[Path] = set()  # by their whole paths, in the working tree
+        self._folder_counterpart = functools.lru_cache(maxsize=None)(self._counterpart)
         sys.addaudithook(self._audit)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
@@ -84,18 +87,20 @@ class OwnCode:
             file = getattr(arguments[0], "co_filename", "")
             if self._counterpart(file) and Path(file).is_file():
                 self._report(file)
-        elif event == "open" and isinstance(arguments[0], str | os.PathLike):
-            path, is_read = Path(os.fsdecode(arguments[0])), arguments[2] & os.O_ACCMODE == os.O_RDONLY
-            if is_read and path.is_absolute() and self._differs(path):
-                self._report(str(path))
+        elif event == "open" and isinstance(arguments[0], (str, os.PathLike)) and len(self._opened) < MOST_OPENED:
+            path = Path(os.fsdecode(arguments[0]))
+            if path.is_absolute() and path not in self._opened and self._folder_counterpart(str(path.parent)):
+                self._opened.add(path)  # what it writes is its own from then on, and comparing opens it again
+                if arguments[2] & os.O_ACCMODE == os.O_RDONLY and not _is_loading_the_probe() and self._differs(path):
+                    self._report(str(path))
 
     def _differs(self, file: Path) -> bool:
-        """From the revision's own. Data lies mostly in other or linked folders, and costs next to nothing here."""
-        if not self._folder_counterpart(str(file.parent)) or file in self._compared or _is_loading_the_probe():
-            return False
-        self._compared.add(file)  # first, as comparing opens it again
+        """From the revision's own."""
         own = self._counterpart(str(file))
-        return bool(own and Path(own).is_file() and file.is_file() and not filecmp.cmp(file, own))
+        if not (own and Path(own).is_file() and file.is_file()):
+            return False
+        size = file.stat().st_size
+        return size != Path(own).stat().st_size or (size <= LARGEST_COMPARED and not filecmp.cmp(file, own))
 
 
 def _lies_in(path: str, folder: str) -> bool:

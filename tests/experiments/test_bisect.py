@@ -104,6 +104,19 @@ def test_the_quick_steps_neither_hide_a_rare_cost_nor_convict_a_commit(history):
     assert [(each.pair.new, each.doubt) for each in search.findings] == [(second, None)]
 
 
+def test_a_loss_is_not_called_spread_by_the_quick_steps_alone(history):
+    made = history()
+    first, rare, last = git("rev-list", "--first-parent", "--reverse", "main")[5:35:10]
+    assert rare in searched(made, {first: 0.025, rare: 0.045, last: 0.025}, rare=[rare]).named
+
+
+def test_a_loss_of_the_ends_that_further_races_undo_is_withdrawn(history):
+    made = history()
+    ends = made.commits[0], made.commits[-1]
+    search = searched(made, {}, misleads=lambda pair, repeat: (0.05 if repeat < 3 else -0.02) * (pair[:2] == ends))
+    assert (search.verdict, search.findings) == (Verdict.SAME, [])
+
+
 def test_ends_that_understate_the_loss_are_raced_again(history):
     made = history()
     culprit = git("rev-list", "--first-parent", "main")[1]
@@ -197,6 +210,7 @@ def test_whenever_the_budget_ends_the_range_holds_the_culprit(history):
     for races in range(3, searched(made, {culprit: 0.1}).races):
         [finding] = searched(made, {culprit: 0.1}, races=races).findings
         assert culprit in made.ancestors[finding.pair.new] - made.ancestors[finding.pair.old]
+        assert finding.loss is None or finding.loss.low > 0
         assert finding.doubt == "the budget was spent" or (finding.pair.new, finding.pair.confirms) == (culprit, True)
 
 

@@ -170,10 +170,12 @@ def test_an_installed_copy_or_a_file_of_the_working_tree_is_refused_but_no_libra
 
 def test_a_file_that_is_read_by_its_whole_path_is_refused_if_the_revision_has_another(project):
     script = f"import sys; print(open('{project}/' + sys.argv[1]).read())"
-    commit({"read.py": script, "same.yaml": "same", "edited.yaml": "old", ".gitignore": "data"})
+    log = f"file = '{project}/edited.yaml'; open(file, 'a').write('er'); print(open(file).read())"
+    commit({"read.py": script, "log.py": log, "same.yaml": "same", "edited.yaml": "old", ".gitignore": "data"})
     write({"edited.yaml": "new", "data/labels.csv": "labels"})
     assert printed("python read.py same.yaml; python read.py data/labels.csv", "main") == ["same", "labels"]
     assert printed("python read.py edited.yaml", ".") == ["new"]
+    assert printed("python log.py", "main") == ["newer"]
     with pytest.raises(ignite_bench.ConfigError, match=r"project/edited\.yaml, and not the revision's own.*relative"):
         ignite_bench.watch("python read.py edited.yaml", revisions="main")
 

@@ -149,6 +149,8 @@ class Bisection:
                 f"loss of {_percent(self.loss)}."
             )
         remedy = "the budget was spent" if self.is_out_of_time else "the races vary too much. Raise --steps"
+        if (self.loss.low or 0) > 0:
+            return f"{ends}, a loss of {_percent(self.loss)} is not confirmed: {remedy}."
         return f"{ends}, it cannot tell a loss of {_percent(self.loss)} from none: {remedy}."
 
 

@@ -8,9 +8,9 @@ It may miss a cost that is rare, and so it only steers the search. Every verdict
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from statistics import fmean, median, variance
 from typing import NamedTuple, Protocol
 
@@ -111,24 +111,30 @@ class Search:
     def run(self, good: str, bad: str) -> Verdict:
         """The verdict on the two ends."""
         self.say(f"Racing the two ends, {name_of(good)} and {name_of(bad)}")
-        verdict = self._judge(Pair(good, bad), SMALLEST_LOSS, FEWEST_SEQUENTIAL_REPEATS)
-        if verdict is Verdict.SLOWER:
-            self.findings = self._explain(self.history.path(good, bad), ())
-        return verdict
+        judge = partial(self._judge, Pair(good, bad), SMALLEST_LOSS, FEWEST_SEQUENTIAL_REPEATS)
+        if (verdict := judge()) is not Verdict.SLOWER:
+            return verdict
+        self.findings = self._explain(self.history.path(good, bad), ())
+        return judge()  # they may have been raced again
 
     def loss(self, pair: Pair) -> Estimate | None:
         """By its own repeats alone."""
         return mean(self.losses[pair], SEQUENTIAL_LEVEL) if self.losses.get(pair) else None
 
     def _explain(self, path: Sequence[str], merges: tuple[str, ...]) -> list[Finding]:
-        """The last commit of the path is shown to be slower than the first."""
+        """The last commit of the path is shown to be slower than the first. Empty if further races undo that."""
         whole = Pair(path[0], path[-1])
         for guide, fewest in self._attempts(whole):
+            # Each probe is judged by the size of this loss, so that too may have misled.
+            if self._judge(whole, SMALLEST_LOSS, 2 * fewest) is not Verdict.SLOWER and not self.is_out_of_time:
+                return [Finding(whole, None, TOO_NOISY, merges)] if self._seems_slower(whole, SMALLEST_LOSS) else []
             old, new, size = self._narrow(path, guide, fewest)
             part = path[old : new + 1]
             if self.is_out_of_time:
-                return [Finding(Pair(part[0], part[-1]), self.loss(Pair(part[0], part[-1])), OUT_OF_TIME, merges)]
-            if fewest == 1 and not self._are_skipped(part[1:-1]):  # single races do not show that a loss is spread
+                pair = Pair(part[0], part[-1])
+                return [Finding(pair, self.loss(pair) if self._is_shown(pair) else None, OUT_OF_TIME, merges)]
+            is_spread = not self._are_skipped(part[1:-1])
+            if is_spread and (fewest == 1 or guide is self.quick_losses):  # which are too little to show that
                 continue
             pair = Pair(part[0], part[-1], confirms=True)
             self.say(f"Confirming {name_of(pair.new)} against {name_of(pair.old)}")
@@ -162,11 +168,7 @@ class Search:
 
     def _narrow(self, path: Sequence[str], guide: Losses, fewest: int) -> tuple[int, int, float]:
         """The places between which the larger part of the loss lies, and its size."""
-        old, new, whole = 0, len(path) - 1, Pair(path[0], path[-1])
-        with suppress(OutOfTime):
-            while len(guide[whole]) < 2 * fewest:  # each probe is judged by this size, which may have misled
-                self._repeat(whole)
-        size = fmean(guide[whole])
+        old, new, size = 0, len(path) - 1, fmean(guide[Pair(path[0], path[-1])])
         while runnable := [place for place in range(old + 1, new) if path[place] not in self.skipped]:
             probe = min(runnable, key=lambda place: abs(2 * place - old - new))
             self.say(f"{new - old} commits are left. Racing {name_of(path[probe])} against {name_of(path[old])}")
@@ -205,7 +207,7 @@ class Search:
         while True:
             count = len(self.losses.get(pair, ()))
             if count >= fewest and (loss := self.loss(pair)):
-                if self._is_shown(pair, loss):
+                if self._is_shown(pair):
                     return Verdict.SLOWER
                 if loss.value + self.losses.margin(count, SEQUENTIAL_LEVEL) < least:
                     return Verdict.SAME
@@ -216,10 +218,10 @@ class Search:
             except OutOfTime:
                 return Verdict.UNCLEAR
 
-    def _is_shown(self, pair: Pair, loss: Estimate) -> bool:
+    def _is_shown(self, pair: Pair) -> bool:
         """A few races can agree by chance, which seldom holds for their quick steps too."""
-        count = len(self.losses[pair])
-        if count < FEWEST_SEQUENTIAL_REPEATS or (loss.low or 0) <= SHOWN_LOSS:
+        count, loss = len(self.losses.get(pair, ())), self.loss(pair)
+        if not loss or count < FEWEST_SEQUENTIAL_REPEATS or (loss.low or 0) <= SHOWN_LOSS:
             return False
         return count >= FEWEST_REPEATS_OF_A_RARE_COST or self._quick_steps_lost(pair, loss.value / 2)
 
@@ -264,10 +266,10 @@ class Search:
             if tip in (pair.old, base):
                 continue
             verdict, path = self._judge_branch(base, tip, least)
-            if verdict is Verdict.SLOWER:
-                findings += self._explain(path, (*merges, pair.new))
+            if verdict is Verdict.SLOWER and (found := self._explain(path, (*merges, pair.new))):
+                findings += found
                 left -= fmean(self.losses[Pair(path[0], path[-1])])
-            elif verdict is Verdict.UNCLEAR or path[-1] != tip:
+            elif verdict is not Verdict.SAME or path[-1] != tip:
                 doubt = OUT_OF_TIME if self.is_out_of_time else IN_A_BRANCH
         if findings and left - self.losses.margin(len(self.losses[pair]), PROBE_LEVEL) > least:
             findings.append(Finding(pair, self.loss(pair), PARTLY_IN_A_BRANCH, merges))
