@@ -78,7 +78,7 @@ class OwnCode:
         real = os.path.realpath(path)
         if not _lies_in(real, self._tree) or any(_lies_in(real, each) for each in (self._checkout, *self._prefixes)):
             return None
-        own = self._checkout + real.removeprefix(self._tree)
+        own = self._checkout + real[len(self._tree) :]  # no removeprefix in Python 3.8
         return None if os.path.realpath(own) == real else own
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:

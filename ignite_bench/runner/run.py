@@ -10,7 +10,7 @@ from ignite_bench.common.errors import BenchError, ConfigError, DataError, RunEr
 from ignite_bench.common.git import file_of_module, revision_of
 from ignite_bench.common.redaction import without_secrets
 from ignite_bench.handlers.memory import PeakMemory
-from ignite_bench.handlers.ranks import from_all_ranks
+from ignite_bench.handlers.ranks import first_of_any_rank, from_all_ranks
 from ignite_bench.machine.devices import select_device
 from ignite_bench.machine.environment import describe_environment
 from ignite_bench.machine.heap import release_retained_heap
@@ -77,7 +77,9 @@ def prepare_model(
     check_ranks_agree(settings, dataset["fingerprint"])
     memory_bytes = describe_device(share.device)["memory_bytes"]
     model, description, model_notices = checked_model(workload, settings, share.device, memory_bytes)
-    result.update(**description, revision=stored_revision(revision_of(file_of_module(module_of(settings.subject)))))
+    # Only one asks, as `git status` is slow on shared storage.
+    revision = None if idist.get_rank() else revision_of(file_of_module(module_of(settings.subject)))
+    result.update(**description, revision=stored_revision(first_of_any_rank(revision)))
     settings = with_precision_of(model, workload, asked, settings)
     settings, pass_notices = choose_passes(model, workload, settings, asked, share.device)
     environment = describe_environment(share.device)

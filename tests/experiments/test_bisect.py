@@ -11,9 +11,10 @@ from made_up import line, sampled
 
 import ignite_bench
 from ignite_bench.cli.main import main
+from ignite_bench.comparison.intervals import Estimate
 from ignite_bench.comparison.sources import gather
 from ignite_bench.experiments import turns
-from ignite_bench.experiments.revisions.answer import Slowdown
+from ignite_bench.experiments.revisions.answer import Bisection, Slowdown
 from ignite_bench.experiments.revisions.pairs import loss_in
 from ignite_bench.experiments.revisions.repository import Repository
 from ignite_bench.experiments.revisions.search import Broken, Loss, OutOfTime, Search, Verdict
@@ -298,6 +299,12 @@ def test_lines_whose_growth_is_within_the_noise_are_named_as_that():
     comparison = ignite_bench.compare(side(2, 3, 1), side(3, 4, 2))
     causes = Slowdown(good="a", bad="b", commits=[], loss=None, doubt=None, merges=[], comparison=comparison).causes
     assert causes[-1] == "These lines grew most, though by no more than the noise: train.py:2 `log()` +1 ms."
+
+
+def test_an_interval_above_zero_is_not_called_one_that_holds_none():
+    ends = {"good": "a", "bad": "b", "verdict": Verdict.UNCLEAR, "loss": Estimate(0.097, 0.092, 0.102)}
+    answer = Bisection(command="train", **ends, slowdowns=[], skipped={}, is_out_of_time=True, seconds=9, folder=None)
+    assert "9.2% to 10.2%) is not confirmed: the budget was spent" in " ".join(str(answer).split())
 
 
 def test_without_time_it_cannot_tell(history, runs, capsys):

@@ -40,7 +40,7 @@ try:
         model(batch).sum().backward()
         optimizer.step()
 finally:
-    open("cleaned", "w").close()
+    print(len(open("steps").readlines()), file=open("cleaned", "a"))
     if "port" in order:
         os.remove(order["port"])
 """
@@ -190,6 +190,7 @@ def test_a_race_takes_turns_and_its_gate_has_the_first_command_as_its_baseline(c
     assert "\nseconds=0.1 runs at 0." in capsys.readouterr().out
     sides = [line.split()[0] for line in Path("steps").read_text().splitlines()][:28]
     assert sum(one != other for one, other in pairwise(sides)) > 2
+    assert int(Path("cleaned").read_text().split()[0]) >= 28  # neither exits before both have taken their steps
     rows = compare("race").to_dicts()
     assert [(row["setting"], row["runs"], row["took_turns"]) for row in rows] == [
         ("seconds=0.02", 3, True),
