@@ -1,7 +1,7 @@
 """Does `bisect` name the commits that were made slower, and no others? Does a kill leave the repository as it was?
 
 python benchmarks/bisecting.py searches 1 --count 10 --output benchmarks/results/bisecting.json
-python benchmarks/bisecting.py searches 0 --steps 100 --busy False --output benchmarks/results/bisecting.json
+python benchmarks/bisecting.py searches 0 --steps 100 --output benchmarks/results/bisecting.json
 python benchmarks/bisecting.py kills --output benchmarks/results/bisecting.json
 
 The number is that of the planted slowdowns: 0, 1 or 2. The `python` on PATH must have torch.
@@ -25,7 +25,7 @@ from stored import add
 from turns import bursty_load
 
 COMMITS, FIRST_DATE = 64, 1_790_000_000
-# A search starts it some fifty times, so it does without the imports for the compiler, which take half of a run.
+# A search starts it about a hundred times, so it does without the imports for the compiler, which take half of a run.
 TRAIN = """\
 import atexit, gc, os, sys, types
 
