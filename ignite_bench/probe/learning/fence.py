@@ -53,8 +53,10 @@ class Fence:
         return self._trace
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._is_open:  # first, as it is still called once Python's exit has cleared this module
+            return
         is_outward = event in PROGRAMS + REQUESTS or (event in SOCKETS and arguments[0].family != socket.AF_UNIX)
-        if self._is_open or not is_outward:
+        if not is_outward:
             return
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
         if any(name.startswith(COMPILERS) and event in PROGRAMS for name in callers):
