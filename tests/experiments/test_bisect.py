@@ -89,6 +89,11 @@ def test_in_noise_no_wrong_commit_is_named_and_few_are_missed(noise, is_rare, hi
     assert [seed for seed in range(50) if searched(made, {}, noise, seed).named] == []
 
 
+def test_noise_alone_leaves_no_range(history):
+    made = history()
+    assert [seed for seed in range(50) if searched(made, {}, 0.02, seed).findings] == []
+
+
 def test_the_quick_steps_neither_hide_a_rare_cost_nor_convict_a_commit(history):
     made = history()
     first, second = git("rev-list", "--first-parent", "--reverse", "main")[5:25:10]
